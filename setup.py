@@ -1,0 +1,64 @@
+"""Builds twinfuzz_jax and, where a C++ compiler exists, its CPU kernel."""
+
+import importlib.util
+import pathlib
+import re
+
+import setuptools
+
+ROOT = pathlib.Path(__file__).parent
+NATIVE = "twinfuzz_jax/kernels/native"
+
+
+def version() -> str:
+  source = (ROOT / "twinfuzz_jax/__init__.py").read_text()
+  return re.search(r'__version__ = "(.+)"', source)[1]
+
+
+def cpu_kernel() -> setuptools.Extension:
+  jaxlib = pathlib.Path(importlib.util.find_spec("jaxlib").origin).parent
+  return setuptools.Extension(
+    "twinfuzz_jax.kernels._conv_pool_cpu",
+    sources=[f"{NATIVE}/handlers.cc"],
+    depends=[f"{NATIVE}/conv_pool.h", f"{NATIVE}/conv_pool_loops.h"],
+    extra_compile_args=[
+      *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"),
+      *("-isystem", str(jaxlib / "include")),
+    ],
+    optional=True,  # Without it the package runs on plain XLA operations.
+  )
+
+
+setuptools.setup(
+  name="twinfuzz_jax",
+  version=version(),
+  description="Fuzz, retrain and honestly score image classifiers, in JAX.",
+  long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+  long_description_content_type="text/markdown",
+  license_files=["third_party/fashion_mnist/LICENSE"],
+  python_requires=">=3.11",
+  packages=setuptools.find_packages(include=["twinfuzz_jax*"]),
+  package_data={"twinfuzz_jax": ["py.typed", "data/*.npz", "report/*.css"]},
+  include_package_data=False,
+  ext_modules=[cpu_kernel()],
+  entry_points={"console_scripts": ["twinfuzz = twinfuzz_jax.cli:main"]},
+  install_requires=[
+    "absl-py>=2.1",
+    "chex>=0.1.92",
+    "dm-pix>=0.5.0",
+    "flax>=0.12.8",
+    "jax>=0.10.2",
+    "numpy>=2.0",
+    "optax>=0.2.6",
+    "pillow>=10.1",
+    "tensorflow-datasets>=4.9.10",
+    "tqdm>=4.66",
+  ],
+  extras_require={
+    "cuda": ["jax[cuda12]"],
+    "tpu": ["jax[tpu]"],
+    "test": ["foolbox>=3.3.4", "pytest>=8", "scikit-image>=0.24"],
+    "lint": ["mypy==2.5.0", "ruff==0.17.8"],
+    "benchmark": ["torch==2.13.0"],
+  },
+)

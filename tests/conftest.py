@@ -1,0 +1,3 @@
+from twinfuzz_jax import kernels
+
+kernels.use_all_cores()

@@ -1,0 +1,100 @@
+// Holds every build of the loops to naive ones over random shapes. Buffers have
+// their exact sizes, so that AddressSanitizer sees any access past an end.
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "conv_pool.h"
+
+// AVX-512's vector width, for processors that lack its instructions.
+#define TWINFUZZ_TARGET
+namespace twinfuzz::wide {
+constexpr char kName[] = "sixteen lanes";
+constexpr int kLanes = 16;
+#include "conv_pool_loops.h"
+}  // namespace twinfuzz::wide
+
+namespace {
+
+using Array = std::vector<float>;
+std::mt19937 random_bits(0);
+
+int Between(int low, int high) { return low + random_bits() % (high - low + 1); }
+
+// Small whole numbers: every sum is exact, and ties are common.
+Array Random(int64_t size) {
+  Array values(size);
+  for (float& value : values) value = Between(-3, 3);
+  return values;
+}
+
+// Visits the (image, weight) index pairs behind one pixel of output `at`.
+template <typename Visit>
+void Products(const twinfuzz::Shape& s, int at, int pixel, Visit visit) {
+  const int f = at % s.filters, col = at / s.filters % s.cols;
+  const int row = at / s.filters / s.cols % s.rows, n = at / s.output_size();
+  for (int t = 0; t < s.kernel_h * s.span(); ++t) {
+    const int y = 2 * row + pixel / 2 + t / s.span() - s.top;
+    const int x = 2 * col + pixel % 2 + t % s.span() / s.channels - s.left;
+    if (y >= 0 && y < s.height && x >= 0 && x < s.width)
+      visit(((n * s.height + y) * s.width + x) * s.channels + t % s.channels,
+            t * s.filters + f);
+  }
+}
+
+bool Check(const twinfuzz::Kernels& kernels) {
+  twinfuzz::Shape s;
+  s.batch = Between(1, 3), s.channels = Between(1, 7), s.filters = Between(1, 40);
+  s.kernel_h = Between(1, 8), s.kernel_w = Between(1, 8);
+  s.top = Between(0, s.kernel_h - 1), s.left = Between(0, s.kernel_w - 1);
+  s.height = s.kernel_h - s.top + Between(1, 5);
+  s.width = s.kernel_w - s.left + Between(1, 5);
+  s.rows = (s.height + s.top + Between(0, s.kernel_h - 1) - s.kernel_h + 1) / 2;
+  s.cols = (s.width + s.left + Between(0, s.kernel_w - 1) - s.kernel_w + 1) / 2;
+  const int outputs = s.batch * s.output_size();
+  const Array x = Random(s.batch * s.image_size()), g = Random(outputs);
+  const Array w = Random(s.kernel_h * s.span() * s.filters), bias = Random(s.filters);
+
+  Array y(outputs), picked(outputs), dx(x.size()), dw(w.size());
+  std::vector<uint8_t> winners(outputs, twinfuzz::kClosed);
+  for (int at = 0; at < outputs; ++at) {
+    for (int pixel = 0; pixel < 4; ++pixel) {
+      float sum = bias[at % s.filters];
+      Products(s, at, pixel, [&](int i, int j) { sum += x[i] * w[j]; });
+      if (sum > y[at]) y[at] = sum, winners[at] = pixel;
+    }
+    if (winners[at] == twinfuzz::kClosed) continue;
+    picked[at] = y[at] - bias[at % s.filters];
+    Products(s, at, winners[at],
+             [&](int i, int j) { dx[i] += g[at] * w[j], dw[j] += g[at] * x[i]; });
+  }
+
+  Array got_y(outputs, NAN), got_picked(outputs, NAN);
+  Array got_dx(x.size(), NAN), got_dw(w.size(), NAN);
+  std::vector<uint8_t> got_winners(outputs, 9);
+  kernels.forward(s, x.data(), w.data(), bias.data(), got_y.data(),
+                  got_winners.data());
+  kernels.image(s, w.data(), g.data(), winners.data(), got_dx.data());
+  kernels.weights(s, x.data(), g.data(), winners.data(), got_dw.data());
+  kernels.output(s, x.data(), w.data(), winners.data(), got_picked.data());
+  return got_y == y && got_winners == winners && got_dx == dx && got_dw == dw &&
+         got_picked == picked;
+}
+
+}  // namespace
+
+int main() {
+  std::vector<twinfuzz::Kernels> builds = twinfuzz::Supported();
+  builds.push_back(twinfuzz::wide::kKernels);
+  for (const twinfuzz::Kernels& kernels : builds) {
+    for (int trial = 0; trial < 200; ++trial) {
+      if (!Check(kernels)) {
+        std::printf("%s: wrong in trial %d\n", kernels.name, trial);
+        return EXIT_FAILURE;
+      }
+    }
+    std::printf("%s: ok\n", kernels.name);
+  }
+}

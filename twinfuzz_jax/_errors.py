@@ -1,0 +1,40 @@
+"""The error for a user's mistake, and the checks that raise it."""
+
+import contextlib
+import difflib
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+
+
+class InputError(ValueError):
+  """A mistake that the user can mend. The message gives cause and remedy."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
+  """The error for a name that is not among `choices`."""
+  choices = list(choices)
+  near = difflib.get_close_matches(str(name), choices, n=1)
+  hint = f" Did you mean {near[0]}?" if near else ""
+  return InputError(
+    f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices) or 'nothing'}."
+  )
+
+
+@contextlib.contextmanager
+def reading(
+  path: str | os.PathLike[str], remedy: str = "Copy or download it again."
+) -> Iterator[None]:
+  """Turns a failure to decode `path` into a message that names the file."""
+  try:
+    yield
+  except InputError:
+    raise
+  except FileNotFoundError as error:
+    raise InputError(f"{path} does not exist. Check the path.") from error
+  except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    raise InputError(
+      f"Cannot read {path}: it is truncated, damaged or of another format "
+      f"({error}). {remedy}"
+    ) from error

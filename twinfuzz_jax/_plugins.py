@@ -1,0 +1,105 @@
+"""Resolves a built-in name or a user's `module:function`."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import pathlib
+import re
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from twinfuzz_jax import _errors
+
+T = TypeVar("T")
+
+
+def is_reference(name: str) -> bool:
+  return re.fullmatch(r"[^\W\d][\w.]*:\w+", name) is not None
+
+
+def optional(module: str, purpose: str, *requirements: str) -> Any:
+  """Imports one of the extras, or says how to install it."""
+  try:
+    return importlib.import_module(module)
+  except ModuleNotFoundError as error:
+    raise _errors.InputError(
+      f"{purpose} needs {error.name}, which is not installed. Run: "
+      f"pip install {shlex.join(requirements)}"
+    ) from error
+
+
+def resolve(reference: str) -> Callable[..., Any]:
+  """Imports `module:function`, looking in the current folder too."""
+  module_name, _, function = reference.partition(":")
+  if os.getcwd() not in sys.path:
+    sys.path.append(os.getcwd())
+  try:
+    module = importlib.import_module(module_name)
+  except ModuleNotFoundError as error:
+    raise _errors.InputError(
+      f"Cannot import {reference}: {error}. Install that module, or run from the "
+      "folder that holds it."
+    ) from error
+  if not callable(getattr(module, function, None)):
+    names = [n for n, v in vars(module).items() if callable(v) and n[0] != "_"]
+    raise _errors.unknown(f"function in {module_name}", function, names)
+  return getattr(module, function)
+
+
+def fingerprint(name: str) -> str:
+  """A built-in name itself; for a reference, with a hash of its module's source."""
+  if not is_reference(name):
+    return name
+  resolve(name)
+  source = pathlib.Path(inspect.getfile(sys.modules[name.partition(":")[0]]))
+  return f"{name} (source {hashlib.sha256(source.read_bytes()).hexdigest()[:12]})"
+
+
+def find(
+  kind: str, name: str, built_in: Mapping[str, Callable[..., T]]
+) -> Callable[..., T]:
+  """The factory called `name`."""
+  if is_reference(name):
+    return resolve(name)
+  if name not in built_in:
+    raise _errors.unknown(kind, name, [*built_in, "module:factory"])
+  return built_in[name]
+
+
+def build(
+  product: type[T], name: str, factory: Callable[..., T], keywords: Mapping[str, Any]
+) -> T:
+  """Calls a factory with keywords that a user typed, and checks what it returns."""
+  signature = inspect.signature(factory)
+  parameters = signature.parameters
+  if all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+    for key in keywords.keys() - parameters.keys():
+      raise _errors.unknown(f"setting of {name}", key, parameters)
+  for key in keywords.keys() & parameters.keys():
+    _check_like(parameters[key].default, keywords[key], f"{key} of {name}")
+  try:
+    signature.bind(**keywords)
+  except TypeError as error:
+    raise _errors.InputError(f"Cannot call {name}: {error}.") from error
+  made = factory(**keywords)
+  if not isinstance(made, product):
+    raise _errors.InputError(
+      f"{name} returned a {type(made).__name__}; it must return a {product.__name__}."
+    )
+  return made
+
+
+def _check_like(default: Any, value: Any, what: str) -> None:
+  """Catches `"false"` for `false` and `"0.1"` for `0.1`, which JSON allows."""
+  kinds: dict[type, tuple[tuple[type, ...], str]] = {
+    bool: ((bool,), "true or false"),
+    int: ((int, float), "a number"),
+    float: ((int, float), "a number"),
+  }
+  if type(default) in kinds and type(value) not in kinds[type(default)][0]:
+    raise _errors.InputError(
+      f"The setting {what} must be {kinds[type(default)][1]}, not {value!r}."
+    )

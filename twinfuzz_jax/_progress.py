@@ -1,0 +1,24 @@
+"""Progress bars, shown when the package's logger is at INFO or below."""
+
+import logging
+import sys
+
+import tqdm
+
+log = logging.getLogger("twinfuzz_jax")
+
+
+def bar(description: str, total: float | None, unit: str) -> tqdm.tqdm:
+  """A bar on a terminal; in a log file, a line every half minute."""
+  interval = 0.2 if sys.stderr.isatty() else 30.0
+  return tqdm.tqdm(
+    desc=description,
+    total=total,
+    unit=f" {unit}",
+    leave=False,
+    dynamic_ncols=True,
+    mininterval=interval,
+    maxinterval=10 * interval,
+    delay=interval,
+    disable=not log.isEnabledFor(logging.INFO),
+  )

@@ -1,0 +1,39 @@
+"""Pure, batched building blocks.
+
+Images are `[B, H, W, C]` floats in [0, 1]; every kernel but the convolutions
+also takes a single `[H, W, C]` example. Norms and means are per image.
+"""
+
+from twinfuzz_jax.kernels._budget import Budget, distance, mutate, project, steepest
+from twinfuzz_jax.kernels._chunks import use_all_cores
+from twinfuzz_jax.kernels._conv import conv
+from twinfuzz_jax.kernels._conv_pool import conv_relu_pool
+from twinfuzz_jax.kernels._losses import (
+  cross_entropy,
+  entropy,
+  fol,
+  lib,
+  log_odds,
+  margin,
+)
+from twinfuzz_jax.kernels._native import kernel_path
+from twinfuzz_jax.kernels._ssim import ssim
+
+__all__ = [
+  "Budget",
+  "conv",
+  "conv_relu_pool",
+  "cross_entropy",
+  "distance",
+  "entropy",
+  "fol",
+  "kernel_path",
+  "lib",
+  "log_odds",
+  "margin",
+  "mutate",
+  "project",
+  "ssim",
+  "steepest",
+  "use_all_cores",
+]

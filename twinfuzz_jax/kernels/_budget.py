@@ -1,0 +1,110 @@
+"""The ball around an origin, and steps within it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax import _errors
+
+PIXELS = (-3, -2, -1)
+NORMS = ("linf", "l2")
+
+
+def check_images(*images: jax.Array) -> None:
+  chex.assert_rank(images, {3, 4})
+  chex.assert_type(images, float)
+  if len(images) > 1:
+    chex.assert_equal_shape(images)
+
+
+def check_norm(norm: str) -> None:
+  if norm not in NORMS:
+    raise _errors.unknown("norm", norm, NORMS)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Budget:
+  """How far an image may move from its origin. A new `eps` never recompiles."""
+
+  eps: float | jax.Array  # In [0, 1] pixel units.
+  norm: str = dataclasses.field(default="linf", metadata={"static": True})
+
+  def __post_init__(self) -> None:
+    check_norm(self.norm)
+    if isinstance(self.eps, int | float) and not self.eps >= 0:
+      raise _errors.InputError(f"eps must be zero or more, not {self.eps}.")
+
+  @classmethod
+  def default(cls, image_shape: Sequence[int]) -> "Budget":
+    """Linf 0.1 for grey images, 8/255 for colour up to 64 pixels, else 4/255."""
+    if image_shape[-1] == 1:
+      return cls(0.1)
+    return cls(8 / 255 if max(image_shape[:2]) <= 64 else 4 / 255)
+
+
+def length(offsets: jax.Array, norm: str) -> jax.Array:
+  """Each image's norm. The L2 norm's gradient at zero is zero, not NaN."""
+  check_norm(norm)
+  if norm == "linf":
+    return jnp.abs(offsets).max(PIXELS)
+  squares = jnp.square(offsets).sum(PIXELS)
+  zero = squares < 1e-36
+  return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squares)))
+
+
+def distance(images: jax.Array, origins: jax.Array, norm: str = "linf") -> jax.Array:
+  """Each image's distance from its origin, `[B]` or `[]`."""
+  check_images(images, origins)
+  return length(images - origins, norm)
+
+
+def project(images: jax.Array, origins: jax.Array, budget: Budget) -> jax.Array:
+  """Pulls images into the ball around their origins, and into [0, 1]."""
+  check_images(images, origins)
+  if budget.norm == "linf":
+    inside = jnp.clip(images, origins - budget.eps, origins + budget.eps)
+  else:
+    size = length(images - origins, "l2")[..., None, None, None]
+    outside = size > budget.eps
+    shrunk = origins + (images - origins) * (budget.eps / jnp.where(outside, size, 1))
+    inside = jnp.where(outside, shrunk, images)
+  return jnp.clip(inside, 0, 1)
+
+
+def finite(values: jax.Array) -> jax.Array:
+  """Zero in place of NaN and infinity."""
+  return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def steepest(gradients: jax.Array, norm: str) -> jax.Array:
+  """The direction of unit length in `norm` that gains most; zero if none does."""
+  check_images(gradients)
+  check_norm(norm)
+  g = finite(gradients)
+  if norm == "linf":
+    return jnp.sign(g)
+  # Scaled first, so that tiny and huge gradients survive squaring.
+  peak = length(g, "linf")[..., None, None, None]
+  g = g / jnp.where(peak > 0, peak, 1)
+  return g / jnp.maximum(length(g, "l2"), 1)[..., None, None, None]
+
+
+def mutate(
+  images: jax.Array,
+  directions: jax.Array,
+  sizes: float | jax.Array,
+  origins: jax.Array,
+  budget: Budget | None,
+) -> jax.Array:
+  """One step, `images + sizes * directions`, projected onto the budget's ball.
+
+  `sizes` is one number or one per image. With no budget the result is only
+  clipped to [0, 1]. A non-finite direction moves nothing.
+  """
+  check_images(images, directions)
+  moved = images + jnp.asarray(sizes)[..., None, None, None] * finite(directions)
+  return jnp.clip(moved, 0, 1) if budget is None else project(moved, origins, budget)

@@ -1,0 +1,97 @@
+"""A convolution whose gradients stay fast inside compiled loops.
+
+Inside a loop, XLA's CPU backend is fast only for NHWC/HWIO convolutions, and
+the gradients that JAX derives use other layouts. Here both gradients are
+written as NHWC/HWIO convolutions themselves.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax.kernels import _trilinear
+
+Pair = tuple[int, int]
+Padding = str | Sequence[Pair]
+
+
+def explicit_padding(
+  padding: Padding, size: Sequence[int], window: Sequence[int], strides: Pair = (1, 1)
+) -> tuple[Pair, ...]:
+  if isinstance(padding, str):
+    padding = jax.lax.padtype_to_pads(size, window, strides, padding)
+  return tuple((int(low), int(high)) for low, high in padding)
+
+
+def _reach(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+  return [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+
+
+def plain(
+  a: jax.Array,
+  b: jax.Array,
+  *,
+  wanted: int,
+  shape: tuple[int, ...],
+  padding: tuple[Pair, ...],
+  precision: Any,
+  strides: Pair = (1, 1),
+  dilation: Pair = (1, 1),
+) -> jax.Array:
+  """The output, or either gradient, as an NHWC/HWIO convolution."""
+  convolve = functools.partial(
+    jax.lax.conv_general_dilated,
+    dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    precision=precision,
+  )
+  if wanted == _trilinear.OUTPUT:
+    return convolve(a, b, strides, padding, rhs_dilation=dilation)
+  of_image = wanted == _trilinear.IMAGE
+  image, kernel = (shape, a.shape) if of_image else (a.shape, shape)
+  reach, spread = _reach(kernel[:2], dilation), _reach(b.shape[1:3], strides)
+  sides = list(zip(image[1:3], reach, spread, (p[0] for p in padding), strict=True))
+  if of_image:
+    pads = [(r - 1 - low, n + low - s) for n, r, s, low in sides]
+    flipped = jnp.flip(a, (0, 1)).swapaxes(2, 3)
+    return convolve(b, flipped, (1, 1), pads, strides, dilation)
+  # Channels act as the batch, and the batch as channels.
+  pads = [(low, r + s - 1 - n - low) for n, r, s, low in sides]
+  x, y = a.transpose(3, 1, 2, 0), b.transpose(1, 2, 0, 3)
+  return convolve(x, y, dilation, pads, rhs_dilation=strides).transpose(1, 2, 0, 3)
+
+
+_conv_p = _trilinear.primitive("twinfuzz_conv", plain, cpu=None)
+
+
+def conv(
+  images: jax.Array,
+  kernel: jax.Array,
+  *,
+  strides: Pair = (1, 1),
+  padding: Padding = "SAME",
+  dilation: Pair = (1, 1),
+) -> jax.Array:
+  """Convolves `[B, H, W, C]` images with a `[h, w, C, filters]` kernel."""
+  chex.assert_rank([images, kernel], 4)
+  chex.assert_axis_dimension(kernel, 2, images.shape[3])
+  dtype = jnp.result_type(images, kernel, float)
+  reach = _reach(kernel.shape[:2], dilation)
+  padding = explicit_padding(padding, images.shape[1:3], reach, strides)
+  size = [
+    max((n + sum(p) - r) // s + 1, 0)
+    for n, p, r, s in zip(images.shape[1:3], padding, reach, strides, strict=True)
+  ]
+  return _conv_p.bind(
+    jnp.asarray(images, dtype),
+    jnp.asarray(kernel, dtype),
+    wanted=_trilinear.OUTPUT,
+    shape=(len(images), *size, kernel.shape[3]),
+    strides=tuple(strides),
+    padding=padding,
+    dilation=tuple(dilation),
+    precision=_trilinear.precision(),
+  )

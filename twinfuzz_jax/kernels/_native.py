@@ -1,0 +1,44 @@
+"""Loads the C++ kernel, where it was built."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+
+import jax
+
+from twinfuzz_jax import _errors, _progress
+
+PLAIN = "plain"
+
+
+@functools.cache
+def load() -> str:
+  """Registers the kernel with XLA; returns its instruction set, or `PLAIN`."""
+  wanted = os.environ.get("TWINFUZZ_KERNEL", "")
+  if wanted == PLAIN:
+    return PLAIN
+  spec = importlib.util.find_spec("twinfuzz_jax.kernels._conv_pool_cpu")
+  if spec is None:
+    _progress.log.warning(
+      "The CPU kernel was not built, so LeNets run several times slower. Install a "
+      "C++17 compiler, then reinstall twinfuzz_jax with pip's --no-cache-dir."
+    )
+    return PLAIN
+  library = ctypes.CDLL(spec.origin)
+  library.twinfuzz_select.restype = ctypes.c_char_p
+  selected = library.twinfuzz_select(wanted.encode())
+  if selected is None:
+    raise _errors.InputError(
+      f"TWINFUZZ_KERNEL={wanted} cannot run on this processor. Unset it, or choose "
+      "avx512, avx2, portable or plain."
+    )
+  for name in ("twinfuzz_forward", "twinfuzz_linear"):
+    handler = jax.ffi.pycapsule(getattr(library, name))
+    jax.ffi.register_ffi_target(name, handler, platform="cpu")
+  return selected.decode()
+
+
+def kernel_path() -> str:
+  """Which code runs `conv_relu_pool`: avx512, avx2, portable or plain."""
+  return load() if jax.default_backend() == "cpu" else PLAIN

@@ -1,0 +1,86 @@
+// Exposes conv_pool.h to XLA. `_native.py` loads this library with ctypes.
+
+#include "conv_pool.h"
+#include "xla/ffi/api/ffi.h"
+
+#define TWINFUZZ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::BufferR4<ffi::F32>;
+using Bytes = ffi::BufferR4<ffi::U8>;
+
+twinfuzz::Kernels kernels = twinfuzz::Supported().front();
+
+twinfuzz::Shape ShapeOf(const Floats& x, const Floats& w, const Floats& y,
+                        int32_t top, int32_t left) {
+  auto size = [](const Floats& a, int axis) {
+    return static_cast<int>(a.dimensions()[axis]);
+  };
+  return {x.dimensions()[0], size(x, 1), size(x, 2), size(x, 3), size(w, 0),
+          size(w, 1),        size(y, 1), size(y, 2), size(y, 3), top, left};
+}
+
+ffi::Error Forward(Floats x, Floats w, ffi::BufferR1<ffi::F32> bias,
+                   ffi::Result<Floats> y, ffi::Result<Bytes> winners,
+                   int32_t top, int32_t left) {
+  kernels.forward(ShapeOf(x, w, *y, top, left), x.typed_data(), w.typed_data(),
+                  bias.typed_data(), y->typed_data(), winners->typed_data());
+  return ffi::Error::Success();
+}
+
+// Of (x, w, y), computes number `wanted` from the other two, given in order.
+ffi::Error Linear(Floats a, Floats b, Bytes winners, ffi::Result<Floats> result,
+                  int32_t wanted, int32_t top, int32_t left) {
+  const auto run = wanted == 0   ? kernels.image
+                   : wanted == 1 ? kernels.weights
+                                 : kernels.output;
+  const auto shape = wanted == 0   ? ShapeOf(*result, a, b, top, left)
+                     : wanted == 1 ? ShapeOf(a, *result, b, top, left)
+                                   : ShapeOf(a, b, *result, top, left);
+  run(shape, a.typed_data(), b.typed_data(), winners.typed_data(),
+      result->typed_data());
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, Forward,
+                       ffi::Ffi::Bind()
+                           .Arg<Floats>()
+                           .Arg<Floats>()
+                           .Arg<ffi::BufferR1<ffi::F32>>()
+                           .Ret<Floats>()
+                           .Ret<Bytes>()
+                           .Attr<int32_t>("top")
+                           .Attr<int32_t>("left"));
+
+XLA_FFI_DEFINE_HANDLER(kLinear, Linear,
+                       ffi::Ffi::Bind()
+                           .Arg<Floats>()
+                           .Arg<Floats>()
+                           .Arg<Bytes>()
+                           .Ret<Floats>()
+                           .Attr<int32_t>("wanted")
+                           .Attr<int32_t>("top")
+                           .Attr<int32_t>("left"));
+
+}  // namespace
+
+TWINFUZZ_EXPORT XLA_FFI_Error* twinfuzz_forward(XLA_FFI_CallFrame* frame) {
+  return kForward(frame);
+}
+
+TWINFUZZ_EXPORT XLA_FFI_Error* twinfuzz_linear(XLA_FFI_CallFrame* frame) {
+  return kLinear(frame);
+}
+
+// Selects the named code, or the fastest for "". Null if it cannot run here.
+TWINFUZZ_EXPORT const char* twinfuzz_select(const char* name) {
+  for (const twinfuzz::Kernels& candidate : twinfuzz::Supported()) {
+    if (*name == '\0' || std::strcmp(name, candidate.name) == 0) {
+      kernels = candidate;
+      return kernels.name;
+    }
+  }
+  return nullptr;
+}
