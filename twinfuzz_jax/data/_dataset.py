@@ -1,0 +1,139 @@
+"""Splits of images, and the fixed ways of taking parts of them."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import _errors
+
+_BLOCK_BYTES = 2**25
+
+
+def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+  """An array's rows in pieces, so that a mapped one is never read whole."""
+  rows = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+  return (array[i : i + rows] for i in range(0, len(array), rows))
+
+
+def to_floats(pixels: np.ndarray) -> np.ndarray:
+  if pixels.dtype.kind == "u":
+    return pixels / np.float32(np.iinfo(pixels.dtype).max)
+  return np.asarray(pixels, np.float32)
+
+
+def _fixed_shuffle(count: int) -> np.ndarray:
+  # The legacy generator's stream is frozen, so a split never changes with NumPy.
+  return np.random.RandomState(0).permutation(count)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Stored:
+  """A split's images as they lie on disk, before any shuffle or hold-out."""
+
+  pixels: np.ndarray  # [N, H, W, C]: uint8, uint16, or floats in [0, 1].
+  names: Sequence[str] | None = None  # Each image's file, if it has one.
+
+  @functools.cached_property
+  def digest(self) -> str:
+    digest = hashlib.sha256(repr(self.pixels.shape).encode())
+    for block in blocks(self.pixels):
+      digest.update(np.ascontiguousarray(block))
+    return digest.hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Split:
+  """Some of a stored split's images, in some order. Slice it for a part."""
+
+  stored: Stored
+  indices: np.ndarray  # [N], rows of the split as stored.
+  labels: np.ndarray | None  # [N], int32.
+
+  def __len__(self) -> int:
+    return len(self.indices)
+
+  def __getitem__(self, rows: Any) -> "Split":
+    labels = None if self.labels is None else self.labels[rows]
+    return Split(self.stored, self.indices[rows], labels)
+
+  def __repr__(self) -> str:
+    return f"Split({len(self)} images of shape {self.image_shape})"
+
+  @functools.cached_property
+  def images(self) -> np.ndarray:
+    """All images as `[N, H, W, C]` float32 in [0, 1]. `take` needs less memory."""
+    return self.take(slice(None))
+
+  @property
+  def image_shape(self) -> tuple[int, ...]:
+    return self.stored.pixels.shape[1:]
+
+  @property
+  def source(self) -> str:
+    """A hash of the stored split, the same for every part of it."""
+    return self.stored.digest
+
+  def take(self, rows: Any) -> np.ndarray:
+    """The images at these positions, as float32 in [0, 1]."""
+    return to_floats(np.asarray(self.stored.pixels[self.indices[rows]]))
+
+  def with_labels(self, labels: np.ndarray | None) -> "Split":
+    if labels is not None and np.shape(labels) != (len(self),):
+      raise _errors.InputError(f"Expected {len(self)} labels, got {np.shape(labels)}.")
+    labels = None if labels is None else np.asarray(labels, np.int32)
+    return Split(self.stored, self.indices, labels)
+
+  def require_labels(self) -> np.ndarray:
+    if self.labels is None:
+      raise _errors.InputError(
+        "These images have no labels. Give them some, or a trained model's "
+        "predictions, with `Split.with_labels`."
+      )
+    return self.labels
+
+  def first(self, count: int | None) -> "Split":
+    """The first `count` images; after a fixed shuffle, if they lie class by class."""
+    if count is not None and count < 1:
+      raise _errors.InputError(f"A split needs one image or more, not {count}.")
+    if count is None or count >= len(self):
+      return self
+    if self.labels is not None:
+      runs = 1 + np.count_nonzero(np.diff(self.labels))
+      # Few long runs also cover classes sorted within each of several domains.
+      if runs == len(np.unique(self.labels)) or runs <= len(self) // 10:
+        return self[_fixed_shuffle(len(self))[:count]]
+    return self[:count]
+
+  def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
+    """The rest, and a fixed share: stratified, where classes are large enough."""
+    order = _fixed_shuffle(len(self))
+    if self.labels is not None:
+      labels = self.labels[order]
+      small = np.bincount(labels)[labels] * fraction < 1
+      order = order[np.argsort(np.where(small, -1, labels), kind="stable")]
+    # Even steps through the classes give each its share, to within one image.
+    count = round(len(self) * fraction)
+    held = np.zeros(len(self), bool)
+    held[order[(2 * np.arange(count) + 1) * len(self) // max(2 * count, 1)]] = True
+    return self[~held], self[held]
+
+  def fingerprint(self) -> str:
+    """A hash of these images, their order and their labels."""
+    labels = b"" if self.labels is None else self.labels.tobytes()
+    content = self.source.encode() + self.indices.tobytes() + labels
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+  """A training split and a test split."""
+
+  train: Split
+  test: Split
+  class_names: tuple[str, ...]  # Empty without labels.
+  # Where only one split exists, all of it; `test` is then a fixed fifth.
+  whole: Split | None = None

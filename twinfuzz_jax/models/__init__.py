@@ -1,0 +1,17 @@
+"""Image classifiers: the architectures, and the folder that stores one."""
+
+from twinfuzz_jax.models._builtin import ARCHITECTURES, create
+from twinfuzz_jax.models._classifier import Classifier, Layer, Network, Outputs
+from twinfuzz_jax.models._folder import save
+from twinfuzz_jax.models._load import load
+
+__all__ = [
+  "ARCHITECTURES",
+  "Classifier",
+  "Layer",
+  "Network",
+  "Outputs",
+  "create",
+  "load",
+  "save",
+]

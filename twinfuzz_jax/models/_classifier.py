@@ -1,0 +1,150 @@
+"""The one interface to every model, built in or imported."""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax import _errors, _resize
+
+Arrays = dict[str, jax.Array]
+
+
+class Layer(NamedTuple):
+  """One row of a model's table of layers."""
+
+  name: str
+  kind: str  # conv, dense, pool, norm, activation, merge or other
+  shape: tuple[int, ...]  # Of one image's activations; units are the last axis.
+  weights: tuple[str, ...] = ()  # Keys of `params`: the kernel, then the bias.
+  unit_axis: int = -1  # The kernel's axis that runs over the layer's units.
+
+
+class Outputs(NamedTuple):
+  """What one pass returns. Under `jit`, whatever goes unused costs nothing."""
+
+  logits: jax.Array  # [B, K]
+  state: Arrays  # Updated in training mode.
+  activations: Arrays  # By layer name, each [B, *layer.shape].
+
+
+class Network(Protocol):
+  """A model's structure, without its weights.
+
+  It must be hashable, and equal for equal structures, since compiled code is
+  cached by it.
+  """
+
+  @property
+  def format(self) -> str:
+    """Where the model came from, such as "builtin"."""
+
+  @property
+  def layers(self) -> tuple[Layer, ...]:
+    """In order of execution; the last gives the logits."""
+
+  def apply(
+    self, params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
+  ) -> Outputs:
+    """Runs normalised `[B, H, W, C]` images; in training mode if given a key."""
+
+  def save(
+    self, folder: pathlib.Path, params: Arrays, state: Arrays
+  ) -> Mapping[str, Any]:
+    """Writes any files of its own; returns the JSON that rebuilds the network."""
+
+
+def _static(**keywords: Any) -> Any:
+  return dataclasses.field(metadata={"static": True}, **keywords)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Classifier:
+  """A model as a pytree: its weights are leaves, so new weights never recompile.
+
+  Calling it is inference, from `[B, H, W, C]` or `[H, W, C]` floats in [0, 1] to
+  logits. It applies `(images - mean) / std` itself.
+  """
+
+  params: Arrays  # What training changes by gradient.
+  state: Arrays  # The rest, such as BatchNorm's running statistics.
+  network: Network = _static()
+  input_shape: tuple[int, ...] = _static()  # (H, W, C)
+  class_names: tuple[str, ...] = _static()
+  mean: tuple[float, ...] = _static(default=(0.0,))  # One, or one per channel.
+  std: tuple[float, ...] = _static(default=(1.0,))
+  resize: _resize.Resize = _static(default=_resize.Resize())  # For picture files.
+
+  def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
+    images = jnp.asarray(images)
+    if images.ndim == 3:
+      return _logits(self, images[None])[0]
+    return _logits(self, images)
+
+  def apply(self, images: jax.Array, *, key: jax.Array | None = None) -> Outputs:
+    """One pass over a batch. A key selects training mode and drives dropout."""
+    self.check_shape(images.shape[1:])
+    if not jnp.issubdtype(images.dtype, jnp.floating):
+      raise _errors.InputError(
+        f"The model takes floats in [0, 1], not {images.dtype}. Divide bytes by 255."
+      )
+    if any(self.mean) or set(self.std) != {1}:
+      images = (images - jnp.array(self.mean)) / jnp.array(self.std)
+    return self.network.apply(self.params, self.state, images, key)
+
+  def check_shape(self, image_shape: tuple[int, ...]) -> None:
+    """Raises `InputError` unless images of this shape fit the model."""
+    if tuple(image_shape) != self.input_shape:
+      raise _errors.InputError(
+        f"The model takes images of shape {self.input_shape} (height, width, "
+        f"channels), but got {tuple(image_shape)}. Use data of the model's shape."
+      )
+
+  def replace(self, **changes: Any) -> "Classifier":
+    return dataclasses.replace(self, **changes)
+
+  @property
+  def num_classes(self) -> int:
+    return len(self.class_names)
+
+  @property
+  def layers(self) -> tuple[Layer, ...]:
+    return self.network.layers
+
+  @property
+  def source_format(self) -> str:
+    return self.network.format
+
+  @property
+  def multiply_adds(self) -> int:
+    """Roughly what one image costs in one pass."""
+    if not any(layer.weights for layer in self.layers):
+      weights = sum(np.size(w) for w in self.params.values())
+      return weights * max(math.prod(self.input_shape[:2]) // 256, 1)
+    return sum(
+      np.size(self.params[layer.weights[0]]) * math.prod(layer.shape[:-1])
+      for layer in self.layers
+      if layer.weights
+    )
+
+  @property
+  def chunk_size(self) -> int:
+    """How many images one device takes at once by default."""
+    floats = math.prod(self.input_shape) + sum(math.prod(x.shape) for x in self.layers)
+    # On a CPU, a chunk's activations should stay in the cache.
+    room = 2**20 if jax.default_backend() == "cpu" else 2**27
+    return 2 ** int(math.log2(min(max(room / floats, 1), 4096)))
+
+  def __repr__(self) -> str:
+    return f"Classifier({self.network!r})"
+
+
+@jax.jit
+def _logits(classifier: Classifier, images: jax.Array) -> jax.Array:
+  return classifier.apply(images).logits

@@ -1,0 +1,108 @@
+"""The model folder: `model.json`, `weights.npz` and the network's own files."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax import _errors, _files, _resize
+from twinfuzz_jax.models import _builtin, _classifier
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+_REMEDY = "Restore the folder from a copy, or train the model again."
+
+# By `Network.format`: rebuilds a network from what its `save` wrote and returned.
+_RESTORERS: dict[
+  str, Callable[[pathlib.Path, Mapping[str, Any]], _classifier.Network]
+] = {
+  "builtin": _builtin.Builtin.restore,
+}
+
+
+def save(
+  classifier: _classifier.Classifier,
+  path: str | os.PathLike[str],
+  *,
+  trained_on: Iterable[str] = (),
+) -> None:
+  """Writes a model folder, whole or not at all. Replaces only another model.
+
+  Args:
+    classifier: The model.
+    path: The folder.
+    trained_on: The `Split.source` of each data set that it has learnt from, so
+      that it is never scored on those images.
+  """
+  path = pathlib.Path(path)
+  empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+  if not (empty or (path / DESCRIPTION).exists()):
+    raise _errors.InputError(f"{path} exists and is not a model. Choose another path.")
+  with _files.atomic(path) as folder:
+    folder.mkdir()
+    source = classifier.network.save(folder, classifier.params, classifier.state)
+    description = {
+      "format_version": FORMAT_VERSION,
+      "source": {"format": classifier.source_format, **source},
+      "input_shape": classifier.input_shape,
+      "class_names": classifier.class_names,
+      "mean": classifier.mean,
+      "std": classifier.std,
+      "resize": dataclasses.asdict(classifier.resize),
+      "trained_on": sorted(set(trained_on)),
+    }
+    _files.write_json(folder / DESCRIPTION, description)
+    np.savez(folder / "weights.npz", allow_pickle=False, **_flat(classifier))
+
+
+def _flat(classifier: _classifier.Classifier) -> dict[str, np.ndarray]:
+  groups = {"params": classifier.params, "state": classifier.state}
+  return {f"{g}/{k}": np.asarray(d[k]) for g, d in groups.items() for k in sorted(d)}
+
+
+def describe(folder: pathlib.Path) -> dict[str, Any]:
+  """The contents of a folder's `model.json`."""
+  return _files.read_json(folder / DESCRIPTION, FORMAT_VERSION, _REMEDY)
+
+
+def load(folder: pathlib.Path) -> _classifier.Classifier:
+  description = describe(folder)
+  groups: dict[str, _classifier.Arrays] = {"params": {}, "state": {}}
+  arrays = _files.read_arrays(folder / "weights.npz", _REMEDY)
+  try:
+    for name, array in arrays.items():
+      group, _, key = name.partition("/")
+      groups[group][key] = jnp.array(array)
+    source = description["source"]
+    if source["format"] not in _RESTORERS:
+      raise _errors.unknown(f"model format in {folder}", source["format"], _RESTORERS)
+    classifier = _classifier.Classifier(
+      groups["params"],
+      groups["state"],
+      _RESTORERS[source["format"]](folder, source),
+      *(tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")),
+      _resize.Resize(**description["resize"]),
+    )
+    image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
+    jax.eval_shape(type(classifier).__call__, classifier, image)
+  except (AssertionError, KeyError, TypeError) as error:
+    raise _errors.InputError(
+      f"In {folder}, {DESCRIPTION} and weights.npz do not describe one model "
+      f"({error!r}). {_REMEDY}"
+    ) from error
+  return classifier
+
+
+def fingerprint(classifier: _classifier.Classifier) -> str:
+  """A hash of the weights and the normalisation."""
+  digest = hashlib.sha256(json.dumps([classifier.mean, classifier.std]).encode())
+  for name, array in _flat(classifier).items():
+    digest.update(name.encode() + array.tobytes())
+  return digest.hexdigest()[:16]
