@@ -5,9 +5,18 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from twinfuzz_jax import kernels
+from twinfuzz_jax import _errors, kernels
+from twinfuzz_jax.kernels._conv import Padding
 
 _HE = nnx.initializers.he_normal()
+
+
+def check_size(model: str, input_shape: tuple[int, ...], least: int) -> None:
+  height, width, _ = input_shape
+  if min(height, width) < least:
+    raise _errors.InputError(
+      f"{model} needs images of {least}x{least} pixels or more, not {height}x{width}."
+    )
 
 
 class Pass:
@@ -25,6 +34,12 @@ class Pass:
     self.records.append((kind, x, module))
     return x
 
+  def dropout(self, x: jax.Array, rate: float) -> jax.Array:
+    if self.key is None:
+      return x
+    key = jax.random.fold_in(self.key, len(self.records))
+    return x * jax.random.bernoulli(key, 1 - rate, x.shape) / (1 - rate)
+
 
 class Conv(nnx.Module):
   """A convolution on `kernels.conv`."""
@@ -33,19 +48,21 @@ class Conv(nnx.Module):
     self,
     channels: int,
     filters: int,
-    size: int,
+    size: int | tuple[int, int],
     *,
     rngs: nnx.Rngs,
     stride: int = 1,
+    padding: Padding = "SAME",
     use_bias: bool = True,
     init: Callable[..., jax.Array] = _HE,
   ) -> None:
-    self.kernel = nnx.Param(init(rngs.params(), (size, size, channels, filters)))
+    window = (size, size) if isinstance(size, int) else size
+    self.kernel = nnx.Param(init(rngs.params(), (*window, channels, filters)))
     self.bias = nnx.Param(jax.numpy.zeros(filters)) if use_bias else None
-    self.stride = stride
+    self.strides, self.padding = (stride, stride), padding
 
   def __call__(self, x: jax.Array) -> jax.Array:
-    y = kernels.conv(x, self.kernel[...], strides=(self.stride, self.stride))
+    y = kernels.conv(x, self.kernel[...], strides=self.strides, padding=self.padding)
     return y if self.bias is None else y + self.bias[...]
 
 
@@ -65,12 +82,25 @@ class ConvNorm(nnx.Module):
   """A convolution followed by batch normalisation."""
 
   def __init__(
-    self, channels: int, filters: int, size: int, *, rngs: nnx.Rngs, stride: int = 1
+    self,
+    channels: int,
+    filters: int,
+    size: int | tuple[int, int],
+    *,
+    rngs: nnx.Rngs,
+    stride: int = 1,
+    padding: Padding = "SAME",
+    epsilon: float = 1e-5,
   ) -> None:
-    self.conv = Conv(channels, filters, size, stride=stride, use_bias=False, rngs=rngs)
-    self.norm = nnx.BatchNorm(filters, momentum=0.9, rngs=rngs)
+    self.conv = Conv(
+      channels, filters, size, stride=stride, padding=padding, use_bias=False, rngs=rngs
+    )
+    self.norm = nnx.BatchNorm(filters, momentum=0.9, epsilon=epsilon, rngs=rngs)
 
   def __call__(self, x: jax.Array, run: Pass) -> jax.Array:
     x = run.record("conv", self.conv(x), self.conv)
     x = self.norm(x, use_running_average=not run.training)
     return run.record("norm", x, self.norm)
+
+  def relu(self, x: jax.Array, run: Pass) -> jax.Array:
+    return run.record("activation", nnx.relu(self(x, run)))

@@ -5,7 +5,6 @@ import itertools
 import jax
 from flax import nnx
 
-from twinfuzz_jax import _errors
 from twinfuzz_jax.models import _blocks
 
 _GLOROT = nnx.initializers.glorot_uniform()
@@ -24,10 +23,7 @@ class LeNet(nnx.Module):
     rngs: nnx.Rngs,
   ) -> None:
     height, width, channels = input_shape
-    if min(height, width) < 4:
-      raise _errors.InputError(
-        f"A LeNet needs images of 4x4 pixels or more, not {height}x{width}."
-      )
+    _blocks.check_size("A LeNet", input_shape, 4)
     self.conv1 = _blocks.ConvPool(channels, filters[0], 5, init=_GLOROT, rngs=rngs)
     self.conv2 = _blocks.ConvPool(*filters, 5, init=_GLOROT, rngs=rngs)
     widths = ((height // 4) * (width // 4) * filters[1], *hidden)

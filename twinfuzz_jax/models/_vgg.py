@@ -1,0 +1,51 @@
+"""VGG-16 and -19 (Simonyan and Zisserman, 2015)."""
+
+import jax
+from flax import nnx
+
+from twinfuzz_jax.models import _blocks, _ops
+
+_FILTERS = (64, 128, 256, 512, 512)
+_HIDDEN = 4096
+
+
+class VGG(nnx.Module):
+  """Five stages of 3x3 convolutions and a pooling, then three dense layers.
+
+  The `small` form adds BatchNorm, as is usual for training on CIFAR-10. Pooling
+  rounds odd sizes up, so that 28 pixels survive five halvings.
+  """
+
+  def __init__(
+    self,
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    *,
+    depths: tuple[int, ...],
+    small: bool,
+    rngs: nnx.Rngs,
+  ) -> None:
+    height, width, channels = input_shape
+    layer = _blocks.ConvNorm if small else _blocks.Conv
+    self.stages = nnx.List()
+    for depth, filters in zip(depths, _FILTERS, strict=True):
+      inputs = [channels] + [filters] * (depth - 1)
+      self.stages.append(nnx.List(layer(n, filters, 3, rngs=rngs) for n in inputs))
+      height, width, channels = -(-height // 2), -(-width // 2), filters
+    self.hidden = nnx.List(
+      nnx.Linear(n, _HIDDEN, rngs=rngs) for n in (height * width * channels, _HIDDEN)
+    )
+    self.head = nnx.Linear(_HIDDEN, num_classes, rngs=rngs)
+
+  def __call__(self, x: jax.Array, run: _blocks.Pass) -> jax.Array:
+    for stage in self.stages:
+      for conv in stage:
+        if isinstance(conv, _blocks.ConvNorm):
+          x = conv.relu(x, run)
+        else:
+          x = run.record("conv", nnx.relu(conv(x)), conv)
+      x = run.record("pool", _ops.max_pool(x, (2, 2), (2, 2), "SAME"))
+    x = jax.lax.collapse(x, 1)
+    for dense in self.hidden:
+      x = run.dropout(run.record("dense", nnx.relu(dense(x)), dense), 0.5)
+    return run.record("dense", self.head(x), self.head)
