@@ -80,7 +80,7 @@ def _check_range(images: np.ndarray, where: str) -> np.ndarray:
     raise _errors.InputError(
       f"{seen}, which as bytes is almost black. If 1 means white, save them as floats."
     )
-  if images.dtype == np.uint16 and high > 255:
+  if images.dtype.type is np.uint16 and high > 255:
     return images
   if low < 0 or high > 255:
     raise _errors.InputError(

@@ -21,13 +21,18 @@ class Found(NamedTuple):
 
 
 _NPZ_KEYS = {
-  "train": [("x_train", "y_train"), ("x", "y"), ("images", "labels")],
-  "test": [("x_test", "y_test")],
+  "train": [
+    ("x_train", "y_train"),
+    ("train_images", "train_labels"),
+    ("x", "y"),
+    ("images", "labels"),
+  ],
+  "test": [("x_test", "y_test"), ("test_images", "test_labels")],
 }
 
 
 def read_npz(path: pathlib.Path, layout: str) -> Found:
-  arrays = _files.read_arrays(path)
+  arrays = {key.lower(): a for key, a in _files.read_arrays(path).items()}
   splits: dict[str, _dataset.Split] = {}
   for split, pairs in _NPZ_KEYS.items():
     for x, y in pairs:
@@ -39,7 +44,8 @@ def read_npz(path: pathlib.Path, layout: str) -> Found:
   # Labels under another name must not pass for a set without labels.
   unlabelled = [s for s in splits.values() if s.labels is None]
   stray = any(a.shape[:1] == (len(s),) for s in unlabelled for a in arrays.values())
-  if stray or not splits:
+  halved = any(y in arrays for k in _NPZ_KEYS.keys() - splits for _, y in _NPZ_KEYS[k])
+  if stray or halved or not splits:
     raise _errors.InputError(
       f"{path} holds arrays named {', '.join(arrays) or 'nothing'}, and lacks images "
       "or labels. Save it with Keras's keys: x_train, y_train, x_test and y_test."
@@ -71,9 +77,9 @@ def _idx_file(
   found: dict[str, pathlib.Path] = {}
   for path in sorted(folder.iterdir(), reverse=True):  # Unpacked beats gzipped.
     name = path.name.lower().removesuffix(".gz").replace(".", "-")
-    if name[0] != "-" and name.endswith("-ubyte") and path.is_file():
-      if any(f"{split}-{kind}-idx" in name for split in splits):
-        found[name] = path
+    wanted = any(f"{split}-{kind}-idx" in name for split in splits)
+    if wanted and name[0] != "-" and name.endswith("-ubyte") and path.is_file():
+      found[name] = path
   if len(found) > 1:
     raise _errors.InputError(
       f"{folder} holds several sets: {', '.join(sorted(found))}. Put each in a folder "
