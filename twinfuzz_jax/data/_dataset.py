@@ -25,6 +25,11 @@ def to_floats(pixels: np.ndarray) -> np.ndarray:
   return np.asarray(pixels, np.float32)
 
 
+def start_digest(shape: tuple[int, ...]) -> "hashlib._Hash":
+  """The hash of a stored split, before its pixels are added."""
+  return hashlib.sha256(repr(shape).encode())
+
+
 def _fixed_shuffle(count: int) -> np.ndarray:
   # The legacy generator's stream is frozen, so a split never changes with NumPy.
   return np.random.RandomState(0).permutation(count)
@@ -36,10 +41,13 @@ class Stored:
 
   pixels: np.ndarray  # [N, H, W, C]: uint8, uint16, or floats in [0, 1].
   names: Sequence[str] | None = None  # Each image's file, if it has one.
+  known_digest: str | None = None  # Spares reading a cached split to hash it.
 
   @functools.cached_property
   def digest(self) -> str:
-    digest = hashlib.sha256(repr(self.pixels.shape).encode())
+    if self.known_digest:
+      return self.known_digest[:16]
+    digest = start_digest(self.pixels.shape)
     for block in blocks(self.pixels):
       digest.update(np.ascontiguousarray(block))
     return digest.hexdigest()[:16]

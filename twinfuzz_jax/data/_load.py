@@ -1,54 +1,149 @@
 """Opens a data set from whatever names it."""
 
-import os
-import pathlib
+from collections.abc import Sequence
 
-from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _dataset, _readers
+import numpy as np
 
-SAMPLE = "sample"
-_SAMPLE_FILE = pathlib.Path(__file__).with_name("fashion_mnist_sample.npz")
+from twinfuzz_jax import _errors, _progress, _resize
+from twinfuzz_jax.data import _classes, _dataset, _decode, _formats, _pictures, _readers
+from twinfuzz_jax.data._formats import SAMPLE, Name, holds_pictures
+
+__all__ = ["SAMPLE", "Name", "holds_pictures", "load"]
+
 _TEST_SHARE = 0.2
+_CENTRE_CROP = _resize.Resize()
 
-Name = str | os.PathLike[str]
 
-
-def _read(name: Name, layout: str) -> _readers.Found:
-  if name == SAMPLE:
-    return _readers.read_npz(_SAMPLE_FILE, "nhwc")
-  path = pathlib.Path(name).expanduser()
-  if not path.exists():
+def _find(
+  name: Name, test: Name | None, layout: str, test_domain: str | None
+) -> tuple[list[_readers.Part], list[_readers.Found]]:
+  """The training split, then the test split if there is one; and their sets."""
+  sets = [_formats.read(n, layout, test_domain) for n in (name, test) if n is not None]
+  if test_domain is not None and not any(found.has_domains for found in sets):
     raise _errors.InputError(
-      f"The data set {path} does not exist. Name a folder of IDX files or an .npz file."
+      f"{name} is not a tree of domain/class folders. Leave --test_domain out, or name "
+      "the folder that holds the domains."
     )
-  found = _readers.read_idx(path) if path.is_dir() else _readers.read_npz(path, layout)
-  if found is None:
+  first, last = (
+    [part for part in (found.train, found.test) if part is not None]
+    for found in (sets[0], sets[-1])
+  )
+  ours, theirs = sets[0].class_names, sets[-1].class_names
+  if ours and theirs and ours != theirs:
     raise _errors.InputError(
-      f"{path} holds no IDX files, such as train-images-idx3-ubyte.gz. Name the folder "
-      "that does, or an .npz file."
+      f"{name} and {test} name different classes: {_classes.listed(ours)} against "
+      f"{_classes.listed(theirs)}. Use the same classes, in the same order."
     )
-  return found
+  return first if test is None else [first[0], last[-1]], sets
 
 
-def _class_names(
-  names: tuple[str, ...], train: _dataset.Split, test: _dataset.Split, where: Name
-) -> tuple[str, ...]:
-  if train.labels is None and test.labels is None:
-    return names
-  if train.labels is None or test.labels is None:
+def _folders(part: _readers.Part) -> tuple[str, ...]:
+  return part.folders if isinstance(part, _pictures.Pictures) else ()
+
+
+def _order(
+  parts: Sequence[_readers.Part],
+  sets: Sequence[_readers.Found],
+  given: Sequence[str],
+  model: Sequence[str],
+) -> tuple[tuple[str, ...], list[list[int] | None]]:
+  """The class names, if known, and what each part's labels become, if they change."""
+  folders = [_folders(part) for part in parts]
+  present = [name for names in folders for name in names]
+  stored = sets[0].class_names or sets[-1].class_names
+  synsets: dict[str, str] = {}
+  if _classes.are_wnids(present or stored):
+    lists = (_classes.read_synsets(found.folder) for found in sets if found.folder)
+    synsets = next(filter(None, lists), {})
+  tables: list[list[int] | None] = [None] * len(parts)
+  if given:
+    order = _classes.follow(present, given, "--class_names")
+    if _classes.are_wnids(given):
+      order = order._replace(names=tuple(synsets.get(n, n) for n in given))
+  elif stored:
+    order = _classes.of_arrays(stored, model, synsets)
+    table = [order.labels.get(name, label) for label, name in enumerate(stored)]
+    places = _classes.follow(present, stored, "the data set's classes").labels
+    order = order._replace(labels={name: table[i] for name, i in places.items()})
+    tables = [table] * len(parts)
+  elif present:
+    # Beside numbered arrays, folders called 3 and 7 are those classes.
+    numbered = [p.labels for p in parts if isinstance(p, _dataset.Split)]
+    if not model and numbered and numbered[0] is not None:
+      model = _classes.indices(numbered[0].max(initial=0) + 1)
+    order = _classes.of_folders(folders[0], folders[-1], model, synsets)
+  else:
+    return (), tables
+  if present:
+    _progress.log.info("Classes, from label 0: %s.", _classes.listed(order.names))
+  return order.names, [
+    [order.labels[name] for name in names] if names else table
+    for names, table in zip(folders, tables, strict=True)
+  ]
+
+
+def _to_splits(
+  parts: Sequence[_readers.Part],
+  size: tuple[int, int] | None,
+  channels: int | None,
+  resize: _resize.Resize,
+) -> list[_dataset.Split]:
+  if size is not None:
+    parts = [
+      _pictures.refit(p, size, channels, resize) if isinstance(p, _dataset.Split) else p
+      for p in parts
+    ]
+  arrays = [part for part in parts if isinstance(part, _dataset.Split)]
+  pictures = [part for part in parts if isinstance(part, _pictures.Pictures)]
+  if not pictures:
+    return arrays
+  if arrays:
+    height, width, channels = arrays[0].image_shape
+    size = height, width
+  shape, resize = _pictures.choose_shape(pictures, size, channels, resize)
+  return [
+    p if isinstance(p, _dataset.Split) else _pictures.decode(p, shape, resize)
+    for p in parts
+  ]
+
+
+def _label(
+  splits: Sequence[_dataset.Split],
+  names: tuple[str, ...],
+  tables: Sequence[list[int] | None],
+  where: Name,
+) -> tuple[list[_dataset.Split], tuple[str, ...]]:
+  """The splits with their final labels, and the class names."""
+  missing = [split.labels is None for split in splits]
+  if all(missing):
+    return list(splits), names
+  if any(missing):
     raise _errors.InputError(
-      f"In {where}, the {'training' if train.labels is None else 'test'} split has no "
-      "labels and the other has. Add the missing labels, or remove both."
+      f"In {where}, the {'training' if missing[0] else 'test'} split has no labels and "
+      "the other has. Add the missing labels, or remove both."
     )
-  names = names or tuple(map(str, range(train.labels.max() + 1)))
-  for kind, labels in (("training", train.labels), ("test", test.labels)):
-    if labels.max() >= len(names):
+  names = names or _classes.indices(splits[0].require_labels().max(initial=0) + 1)
+  labelled = []
+  for kind, split, table in zip(("training", "test"), splits, tables, strict=False):
+    labels, count = split.require_labels(), len(table or names)
+    if labels.max(initial=0) >= count:
       raise _errors.InputError(
         f"The {kind} split of {where} has the label {labels.max()}, out of range for "
-        f"its {len(names)} classes (0 to {len(names) - 1}). Correct the labels, or "
-        "list every class in `class_names`."
+        f"its {count} classes (0 to {count - 1}). Correct the labels, or list every "
+        "class in --class_names."
       )
-  return names
+    labelled.append(split.with_labels(np.array(table)[labels]) if table else split)
+  return labelled, names
+
+
+def _check_size(size: tuple[int, int]) -> tuple[int, int]:
+  valid = np.shape(size) == (2,) and np.asarray(size).dtype.kind in "iu"
+  if not valid or min(size) < 1 or int(size[0]) * int(size[1]) > _decode.MAX_PIXELS:
+    raise _errors.InputError(
+      f"--image_size must be a height and a width of 1 or more, and at most "
+      f"{_decode.MAX_PIXELS:,} pixels in all; not {size}."
+    )
+  return int(size[0]), int(size[1])
 
 
 def load(
@@ -58,39 +153,53 @@ def load(
   train_size: int | None = None,
   test_size: int | None = None,
   layout: str = "nhwc",
+  image_size: tuple[int, int] | None = None,
+  channels: int | None = None,
+  resize: _resize.Resize = _CENTRE_CROP,
+  class_names: Sequence[str] | None = None,
+  model_classes: Sequence[str] | None = None,
+  test_domain: str | None = None,
 ) -> _dataset.Dataset:
   """Opens a data set. Of a lone split, a fixed fifth is held out as the test split.
 
+  Pictures are decoded once, to 8 bits, into a memory-mapped cache in
+  `$TWINFUZZ_CACHE` (by default `~/.cache/twinfuzz_jax`), which is safe to delete.
+
   Args:
-    name: A folder of IDX files, an `.npz` file with Keras's keys, or "sample"
+    name: A folder of pictures (flat, `class`, `train/class` or `domain/class`);
+      a folder of IDX files, CIFAR's binary batches or SVHN's `.mat` files; an
+      `.npz` file with Keras's keys; a TFDS name or prepared folder; or "sample"
       for the bundled part of Fashion-MNIST.
     test: Another data set, whose test split (or only split) replaces this one's.
     train_size: Use only the first so many training images; see `Split.first`.
     test_size: Likewise for the test split.
-    layout: "nchw" for arrays whose channels come first.
+    layout: "nchw" for an `.npz` file whose channels come first.
+    image_size: The height and width to bring images to. Without it, images of one
+      size keep it, and mixed sizes become squares of the median shorter side, 224
+      at most.
+    channels: 1 or 3. By default, grey only if every picture is. Arrays are
+      converted only together with `image_size`.
+    resize: How images reach that size.
+    class_names: The order of class folders; for arrays, the labels' names.
+    model_classes: A trained model's class names. If they cover the data set's,
+      labels follow the model. Otherwise folders are in natural order.
+    test_domain: The domain of a `domain/class` tree that is the test split.
   """
-  train_split, test_split, names = _read(name, layout)
-  if train_split is None:
-    train_split, test_split = test_split, None
-  assert train_split is not None
-  if test is not None:
-    other = _read(test, layout)
-    test_split = other.train if other.test is None else other.test
-    if names and other.class_names and names != other.class_names:
-      raise _errors.InputError(
-        f"{name} and {test} name different classes: {names[:5]} against "
-        f"{other.class_names[:5]}. Use the same classes, in the same order."
-      )
-    assert test_split is not None
-    if test_split.source == train_split.source:
-      raise _errors.InputError(
-        f"{test} holds the training images themselves. Leave --test_dataset out, and "
-        "a fifth is held out."
-      )
-    names = names or other.class_names
-  whole = train_split if test_split is None else None
-  if test_split is None:
-    train_split, test_split = train_split.hold_out(_TEST_SHARE)
+  size = None if image_size is None else _check_size(image_size)
+  parts, sets = _find(name, test, layout, test_domain)
+  given, model = (
+    () if names is None else tuple(map(str, names))
+    for names in (class_names, model_classes)
+  )
+  names, tables = _order(parts, sets, given, model)
+  splits, names = _label(_to_splits(parts, size, channels, resize), names, tables, name)
+  if test is not None and splits[0].source == splits[1].source:
+    raise _errors.InputError(
+      f"{test} holds the training images themselves. Leave --test_dataset out, and "
+      "a fifth is held out."
+    )
+  whole = splits[0] if len(splits) == 1 else None
+  train_split, test_split = splits if whole is None else whole.hold_out(_TEST_SHARE)
   if not (len(train_split) and len(test_split)):
     raise _errors.InputError(
       f"{name} has too few images: {len(train_split)} to train on and "
@@ -99,11 +208,12 @@ def load(
   if train_split.image_shape != test_split.image_shape:
     raise _errors.InputError(
       f"The training images of {name} have shape {train_split.image_shape}, but the "
-      f"test images {test_split.image_shape}. Bring both to one shape."
+      f"test images {test_split.image_shape}. Bring both to one shape; --image_size "
+      "resizes them."
     )
   return _dataset.Dataset(
     train_split.first(train_size),
     test_split.first(test_size),
-    _class_names(names, train_split if whole is None else whole, test_split, name),
+    names,
     None if whole is None else whole.first(test_size),
   )

@@ -1,23 +1,42 @@
-"""Readers of array files: IDX folders and `.npz` archives."""
+"""Readers of array files: `.npz`, IDX, CIFAR's batches and SVHN's `.mat`."""
 
 import gzip
 import math
 import pathlib
+import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _files
-from twinfuzz_jax.data import _arrays, _dataset
+from twinfuzz_jax.data import _arrays, _classes, _dataset, _pictures
+
+Part = _dataset.Split | _pictures.Pictures
 
 
 class Found(NamedTuple):
   """What a reader found: at least one split."""
 
-  train: _dataset.Split | None
-  test: _dataset.Split | None
-  class_names: tuple[str, ...] = ()
+  train: Part | None
+  test: Part | None
+  class_names: tuple[str, ...] = ()  # By label. Class folders name their own.
+  folder: pathlib.Path | None = None  # Where a list of wnids may lie.
+  has_domains: bool = False
+
+
+def is_hidden(name: str) -> bool:
+  return name[0] == "." or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def read_names(path: pathlib.Path) -> tuple[str, ...]:
+  """The class names in a text file, one a line; none if it does not exist."""
+  if not path.is_file():
+    return ()
+  with _errors.reading(path, "Save it as UTF-8 text."):
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+  return tuple(filter(None, map(str.strip, lines)))
 
 
 _NPZ_KEYS = {
@@ -88,8 +107,8 @@ def _idx_file(
   return next(iter(found.values()), None)
 
 
-def read_idx(folder: pathlib.Path) -> Found | None:
-  """Reads MNIST's four files, or fewer; None if the folder has none."""
+def read_idx(folder: pathlib.Path) -> Found:
+  """Reads MNIST's four files, or fewer."""
   splits: list[_dataset.Split | None] = []
   for names in (("train",), ("t10k", "test")):
     x, y = (_idx_file(folder, names, kind) for kind in ("images", "labels"))
@@ -101,4 +120,85 @@ def read_idx(folder: pathlib.Path) -> Found | None:
     splits.append(
       _arrays.from_arrays(_read_idx_file(x), labels, where=str(x)) if x else None
     )
-  return None if splits == [None, None] else Found(splits[0], splits[1])
+  if splits == [None, None]:
+    raise _errors.InputError(
+      f"The IDX files in {folder} belong to no split. Name them as MNIST does, such as "
+      "train-images-idx3-ubyte.gz."
+    )
+  return Found(splits[0], splits[1])
+
+
+CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin", re.IGNORECASE)
+
+
+def _read_batches(paths: Sequence[pathlib.Path], fine: bool) -> _dataset.Split:
+  # A record is a label (CIFAR-100: coarse, then fine) and three 32 x 32 planes.
+  start, classes = (2, 100) if fine else (1, 10)
+  _files.check_unpacked(sum(path.stat().st_size for path in paths), paths[0].parent)
+  batches = []
+  for path in paths:
+    with _errors.reading(path):
+      content = np.fromfile(path, np.uint8)
+      if not content.size or content.size % (start + 3072):
+        raise ValueError(f"CIFAR-{classes} has records of {start + 3072} bytes")
+      batches.append(content.reshape(-1, start + 3072))
+      if batches[-1][:, start - 1].max() >= classes:
+        raise ValueError(f"CIFAR-{classes} has labels below {classes}")
+  records = np.concatenate(batches)
+  images = records[:, start:].reshape(-1, 3, 32, 32)
+  labels = records[:, start - 1]
+  return _arrays.from_arrays(images, labels, layout="nchw", where=str(paths[0]))
+
+
+def read_cifar(paths: Sequence[pathlib.Path]) -> Found:
+  """Reads the binary version of CIFAR-10, or of CIFAR-100 with its fine labels."""
+  paths = sorted(paths, key=lambda path: _classes.natural(path.name))
+  fine = "batch" not in paths[0].name.lower()
+  test = [path for path in paths if path.name.lower().startswith("test")]
+  train = [path for path in paths if path not in test]
+  listing = "fine_label_names.txt" if fine else "batches.meta.txt"
+  return Found(
+    _read_batches(train, fine) if train else None,
+    _read_batches(test, fine) if test else None,
+    read_names(paths[0].with_name(listing)),
+  )
+
+
+SVHN_FILE = re.compile(r"(train|test)_32x32\.mat", re.IGNORECASE)
+
+
+def _read_mat(path: pathlib.Path) -> _dataset.Split:
+  import scipy.io
+
+  with _errors.reading(path), open(path, "rb") as stream:
+    try:
+      found = {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(stream)}
+      shape, kind = found.get("X", ((), ""))
+      if len(shape) != 4 or kind != "uint8" or "y" not in found:
+        raise _errors.InputError(
+          f"{path} holds {found or 'nothing'}, not SVHN's cropped digits: X of uint8 "
+          "(height, width, channels, count) and y. Name train_32x32.mat, or save the "
+          "arrays as an .npz file."
+        )
+      _files.check_unpacked(math.prod(shape) + 8 * math.prod(found["y"][0]), path)
+      arrays = scipy.io.loadmat(stream, variable_names=("X", "y"))
+    except (
+      scipy.io.matlab.MatReadError,
+      NotImplementedError,
+      IndexError,
+      TypeError,
+    ) as error:
+      raise ValueError(str(error)) from error
+  labels = _arrays.check_labels(arrays["y"].ravel(), shape[3], str(path))
+  if labels.max(initial=0) > 10 or {0, 10} <= set(labels):
+    raise _errors.InputError(
+      f"The labels in {path} run from {labels.min()} to {labels.max()}; SVHN's run "
+      "from 1 to 10, with 10 for the digit 0. Save other data as an .npz file."
+    )
+  images = arrays["X"].transpose(3, 0, 1, 2)
+  return _arrays.from_arrays(images, labels % 10, where=str(path))
+
+
+def read_svhn(paths: Sequence[pathlib.Path]) -> Found:
+  splits = {path.name.lower().startswith("test"): _read_mat(path) for path in paths}
+  return Found(splits.get(False), splits.get(True), _classes.indices(10))

@@ -1,0 +1,95 @@
+"""Tells from a name, and the file names under it, which reader applies."""
+
+import os
+import pathlib
+
+from twinfuzz_jax import _errors
+from twinfuzz_jax.data import _decode, _folders, _readers, _tfds
+
+SAMPLE = "sample"
+_SAMPLE_FILE = pathlib.Path(__file__).with_name("fashion_mnist_sample.npz")
+_FILES = {".npz": "npz", ".mat": "svhn", ".bin": "cifar"}
+_PICKLED_CIFAR = ({"data_batch_1"}, {"test_batch"}, {"meta", "train"})
+
+Name = str | os.PathLike[str]
+
+
+def _in_folder(folder: pathlib.Path) -> tuple[str, list[pathlib.Path]]:
+  if found := _tfds.prepared(folder):
+    return "tfds", [found]
+  with _errors.reading(folder, "Check its permissions."), os.scandir(folder) as scan:
+    files: list[str] = []
+    folders: list[str] = []
+    for entry in scan:
+      if not _readers.is_hidden(entry.name):
+        (folders if entry.is_dir() else files).append(entry.name)
+  if any(name.lower().removesuffix(".gz").endswith("-ubyte") for name in files):
+    return "idx", [folder]
+  for kind, pattern in (("cifar", _readers.CIFAR_FILE), ("svhn", _readers.SVHN_FILE)):
+    if names := list(filter(pattern.fullmatch, files)):
+      return kind, [folder / name for name in names]
+  if any(names <= set(files) for names in _PICKLED_CIFAR):
+    raise _errors.InputError(
+      f"{folder} holds the Python version of CIFAR, which is pickled and so never "
+      "loaded. Download the binary version, such as cifar-10-binary.tar.gz."
+    )
+  if not any(name.lower().endswith(_decode.SUFFIXES) for name in files):
+    archives = sorted(folder / n for n in files if n.lower().endswith(".npz"))
+    if archives and not folders:
+      return "npz", archives
+    # Unpacking leaves one outer folder, as in cifar/cifar-10-batches-bin.
+    if len(folders) == 1 and not (folder / folders[0]).is_symlink():
+      inner = _in_folder(folder / folders[0])
+      if inner[0] != "pictures":
+        return inner
+  return "pictures", [folder]
+
+
+def _kind(name: Name) -> tuple[str, list[pathlib.Path]]:
+  if name == SAMPLE:
+    return "npz", [_SAMPLE_FILE]
+  path = pathlib.Path(name).expanduser()
+  if path.is_dir():
+    return _in_folder(path)
+  if not path.exists():
+    return "name", [path]
+  if path.suffix.lower() not in _FILES:
+    raise _errors.InputError(
+      f"{path} is not an .npz, .mat or .bin file. Name the folder that holds it; if it "
+      "is an archive, unpack it first."
+    )
+  return _FILES[path.suffix.lower()], [path]
+
+
+def holds_pictures(name: Name) -> bool:
+  """Whether `name` stands for encoded pictures (folders, TFDS) rather than arrays."""
+  return _kind(name)[0] in ("pictures", "tfds", "name")
+
+
+def read(name: Name, layout: str, test_domain: str | None) -> _readers.Found:
+  kind, paths = _kind(name)
+  match kind:
+    case "npz" if len(paths) > 1:
+      raise _errors.InputError(
+        f"{name} holds several .npz files: {', '.join(p.name for p in paths)}. Name "
+        "one, and another with --test_dataset if it holds the test split."
+      )
+    case "npz":
+      return _readers.read_npz(paths[0], "nhwc" if name == SAMPLE else layout)
+    case "idx":
+      return _readers.read_idx(paths[0])
+    case "cifar":
+      return _readers.read_cifar(paths)
+    case "svhn":
+      return _readers.read_svhn(paths)
+    case "pictures":
+      return _folders.read(paths[0], test_domain)
+    case "tfds":
+      return _tfds.read(paths[0])
+  folder = _tfds.find(name) if isinstance(name, str) else None
+  if folder is None:
+    raise _errors.InputError(
+      f"The data set {paths[0]} does not exist, and TFDS has none of that name. Check "
+      "the path or the spelling."
+    )
+  return _tfds.read(folder)
