@@ -59,8 +59,9 @@ class Hub:
       tensors[name] = np.ascontiguousarray(array)
       if key.endswith("/var"):
         tensors[name.replace("running_var", _COUNTER)] = np.zeros((), np.int64)
-    save_file = _safetensors("safetensors.numpy").save_file
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    # `save_file` would make the file readable by its owner alone.
+    encode = _safetensors("safetensors.numpy").save
+    (folder / WEIGHTS).write_bytes(encode(tensors, metadata={"format": "pt"}))
     return {}
 
 
@@ -228,9 +229,10 @@ def load(name_or_folder: str | os.PathLike[str]) -> _classifier.Classifier:
       "they differ, give --mean and --std.",
       stacklevel=2,
     )
-  # timm tags what it trained on ImageNet-1k, and a new head keeps the old tag.
+  # timm tags what it trained on ImageNet-1k, but a new head keeps the old tag.
   tag = str(config.get("pretrained_cfg", {}).get("tag"))
-  if "in1k" in tag and card.class_names == _builtin.names_of(1000):
+  unnamed = "label_names" not in config and card.class_names == _builtin.names_of(1000)
+  if "in1k" in tag and unnamed:
     if names := _imagenet_names(online=not local):
       card = card._replace(class_names=names)
       network = described(network, card)

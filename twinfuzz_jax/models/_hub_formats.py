@@ -51,15 +51,18 @@ def identify(files: Files) -> Format:
 
 
 def short_names(labels: Sequence[str]) -> tuple[str, ...]:
-  """The first of each label's synonyms; classes that would clash get their index."""
-  names = [str(label).split(", ")[0] for label in labels]
+  """Of ImageNet's lists of synonyms, the first. Names that clash get their index."""
+  names = list(map(str, labels))
+  if names and names[0].startswith("tench,"):
+    names = [name.partition(",")[0] for name in names]
   counts = collections.Counter(names)
   return tuple(n if counts[n] == 1 else f"{n} ({i})" for i, n in enumerate(names))
 
 
 def labels_of(config: Mapping[str, Any]) -> tuple[str, ...]:
-  # transformers leaves its default, two classes, out of the file.
-  labels = config.get("id2label") or {"0": "0", "1": "1"}
+  labels = config.get("id2label")
+  if not labels:
+    return _builtin.names_of(config.get("num_labels", 2))  # The default is left out.
   return short_names([labels[str(i)] for i in range(len(labels))])
 
 
@@ -76,9 +79,9 @@ def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
   config = files[CONFIG]
   if config["architecture"] not in ("resnet18", "resnet50"):
     raise unsupported(f"is a {config['architecture']}")
-  if config.get("global_pool", "avg") != "avg":
-    raise unsupported(f"pools by {config['global_pool']!r}")
-  arguments = config.get("model_args", {})
+  arguments = dict(config.get("model_args") or {})
+  if (pool := arguments.pop("global_pool", config.get("global_pool", "avg"))) != "avg":
+    raise unsupported(f"pools by {pool!r}")
   for key in arguments:
     if key not in ("in_chans", "num_classes") and not key.startswith("drop"):
       raise unsupported(f"sets {key}")
@@ -88,7 +91,7 @@ def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
   count = (inputs | config)["num_classes"]
   if not count:
     raise unsupported("has no classifier head")
-  labels = config.get("label_names")
+  labels = (inputs | config).get("label_names")
   names = short_names(labels) if isinstance(labels, list) else _builtin.names_of(count)
   if len(names) != count:
     raise ValueError(f"{len(names)} label_names for {count} classes")
@@ -107,10 +110,15 @@ def _write_timm(files: Files, card: Card) -> None:
   config = files[CONFIG]
   inputs = config.get("pretrained_cfg", config)
   height, width, channels = card.input_shape
-  for stale in ("test_input_size", "test_crop_pct"):
+  for stale in (
+    "test_input_size",
+    "test_crop_pct",
+    "label_names",
+    "label_descriptions",
+  ):
     inputs.pop(stale, None)
   config.pop("label_descriptions", None)
-  config.get("model_args", {}).pop("num_classes", None)
+  (config.get("model_args") or {}).pop("num_classes", None)
   config.update(num_classes=len(card.class_names), label_names=card.class_names)
   inputs.update(
     num_classes=len(card.class_names),
