@@ -1,9 +1,10 @@
-"""Image classifiers: the architectures, and the folder that stores one."""
+"""Image classifiers: the architectures, imports, and the folder that stores one."""
 
 from twinfuzz_jax.models._builtin import ARCHITECTURES, create
 from twinfuzz_jax.models._classifier import Classifier, Layer, Network, Outputs
+from twinfuzz_jax.models._finetune import with_new_classes
 from twinfuzz_jax.models._folder import save
-from twinfuzz_jax.models._load import load
+from twinfuzz_jax.models._load import load, wrap
 
 __all__ = [
   "ARCHITECTURES",
@@ -14,4 +15,6 @@ __all__ = [
   "create",
   "load",
   "save",
+  "with_new_classes",
+  "wrap",
 ]

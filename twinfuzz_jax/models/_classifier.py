@@ -14,6 +14,8 @@ from twinfuzz_jax import _errors, _resize
 
 Arrays = dict[str, jax.Array]
 
+_STATIC = {"static": True}
+
 
 class Layer(NamedTuple):
   """One row of a model's table of layers."""
@@ -59,10 +61,6 @@ class Network(Protocol):
     """Writes any files of its own; returns the JSON that rebuilds the network."""
 
 
-def _static(**keywords: Any) -> Any:
-  return dataclasses.field(metadata={"static": True}, **keywords)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
@@ -74,12 +72,15 @@ class Classifier:
 
   params: Arrays  # What training changes by gradient.
   state: Arrays  # The rest, such as BatchNorm's running statistics.
-  network: Network = _static()
-  input_shape: tuple[int, ...] = _static()  # (H, W, C)
-  class_names: tuple[str, ...] = _static()
-  mean: tuple[float, ...] = _static(default=(0.0,))  # One, or one per channel.
-  std: tuple[float, ...] = _static(default=(1.0,))
-  resize: _resize.Resize = _static(default=_resize.Resize())  # For picture files.
+  network: Network = dataclasses.field(metadata=_STATIC)
+  input_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # (H, W, C)
+  class_names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+  mean: tuple[float, ...] = dataclasses.field(
+    metadata=_STATIC, default=(0.0,)
+  )  # One, or one per channel.
+  std: tuple[float, ...] = dataclasses.field(metadata=_STATIC, default=(1.0,))
+  # For picture files.
+  resize: _resize.Resize = dataclasses.field(metadata=_STATIC, default=_resize.Resize())
 
   def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
     images = jnp.asarray(images)
@@ -124,14 +125,17 @@ class Classifier:
   @property
   def multiply_adds(self) -> int:
     """Roughly what one image costs in one pass."""
-    if not any(layer.weights for layer in self.layers):
-      weights = sum(np.size(w) for w in self.params.values())
-      return weights * max(math.prod(self.input_shape[:2]) // 256, 1)
-    return sum(
-      np.size(self.params[layer.weights[0]]) * math.prod(layer.shape[:-1])
-      for layer in self.layers
-      if layer.weights
-    )
+    total, before = 0, self.input_shape
+    for layer in self.layers:
+      if layer.weights:
+        total += np.size(self.params[layer.weights[0]]) * math.prod(layer.shape[:-1])
+      elif layer.kind in ("conv", "dense"):  # Frozen, so its kernel's size is a guess.
+        total += (
+          math.prod(layer.shape) * before[-1] * (9 if layer.kind == "conv" else 1)
+        )
+      before = layer.shape or before
+    weights = sum(np.size(w) for w in self.params.values())
+    return total or max(weights, 1) * max(math.prod(self.input_shape[:2]) // 256, 1)
 
   @property
   def chunk_size(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import os
 import pathlib
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _resize
-from twinfuzz_jax.models import _builtin, _classifier
+from twinfuzz_jax.models import _builtin, _classifier, _rewrite
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -24,7 +25,18 @@ _RESTORERS: dict[
   str, Callable[[pathlib.Path, Mapping[str, Any]], _classifier.Network]
 ] = {
   "builtin": _builtin.Builtin.restore,
+  "keras": lambda *args: importer("keras").restore(*args),
+  "torch": lambda *args: importer("torch").restore(*args),
+  "hub": lambda *args: importer("hub").restore(*args),
 }
+
+# Calls the user's `module:function`, for images of the given shape.
+Define = Callable[[tuple[int, ...]], _classifier.Classifier]
+
+
+def importer(source_format: str) -> Any:
+  """The module for a format, imported when first needed."""
+  return importlib.import_module(f"twinfuzz_jax.models._{source_format}")
 
 
 def save(
@@ -72,7 +84,35 @@ def describe(folder: pathlib.Path) -> dict[str, Any]:
   return _files.read_json(folder / DESCRIPTION, FORMAT_VERSION, _REMEDY)
 
 
-def load(folder: pathlib.Path) -> _classifier.Classifier:
+def _network(
+  folder: pathlib.Path, description: Mapping[str, Any], define: Define | None
+) -> _classifier.Network:
+  source = description["source"]
+  if "definition" not in source:
+    if source["format"] not in _RESTORERS:
+      raise _errors.unknown(f"model format in {folder}", source["format"], _RESTORERS)
+    return _RESTORERS[source["format"]](folder, source)
+  # The stored name is only shown: a folder from a stranger must import nothing.
+  if define is None:
+    raise _errors.InputError(
+      f"{folder} holds the weights of a model that is defined in Python, and code is "
+      "never run unless you name it. Give the function that builds the model, as "
+      f"--definition={source['definition'] or 'module:function'} (in Python, "
+      "definition=...)."
+    )
+  built = define(tuple(description["input_shape"]))
+  stored = _files.read_arrays(folder / "weights.npz", _REMEDY)
+  ours, theirs = ({(k, a.shape) for k, a in d.items()} for d in (stored, _flat(built)))
+  if ours != theirs or built.num_classes != len(description["class_names"]):
+    raise _errors.InputError(
+      f"--definition builds another model than the one in {folder}: they differ in "
+      f"{min(ours ^ theirs, default=['their classes'])[0]}. The folder was made from "
+      f"{source['definition'] or 'a model in memory'}."
+    )
+  return built.network
+
+
+def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Classifier:
   description = describe(folder)
   groups: dict[str, _classifier.Arrays] = {"params": {}, "state": {}}
   arrays = _files.read_arrays(folder / "weights.npz", _REMEDY)
@@ -80,13 +120,10 @@ def load(folder: pathlib.Path) -> _classifier.Classifier:
     for name, array in arrays.items():
       group, _, key = name.partition("/")
       groups[group][key] = jnp.array(array)
-    source = description["source"]
-    if source["format"] not in _RESTORERS:
-      raise _errors.unknown(f"model format in {folder}", source["format"], _RESTORERS)
     classifier = _classifier.Classifier(
       groups["params"],
       groups["state"],
-      _RESTORERS[source["format"]](folder, source),
+      _network(folder, description, define),
       *(tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")),
       _resize.Resize(**description["resize"]),
     )
@@ -100,9 +137,22 @@ def load(folder: pathlib.Path) -> _classifier.Classifier:
   return classifier
 
 
+def _structure(classifier: _classifier.Classifier) -> str:
+  network = classifier.network
+  if isinstance(network, _builtin.Builtin):
+    return repr(network)
+  if digest := getattr(network, "digest", None):
+    return digest
+  image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
+  trace = jax.make_jaxpr(lambda *args: network.apply(*args, None).logits)
+  with jax.default_matmul_precision("highest"):
+    return _rewrite.digest(trace(classifier.params, classifier.state, image))
+
+
 def fingerprint(classifier: _classifier.Classifier) -> str:
-  """A hash of the weights and the normalisation."""
-  digest = hashlib.sha256(json.dumps([classifier.mean, classifier.std]).encode())
+  """A hash of the structure, a plug-in's source, the weights and the normalisation."""
+  settings = [_structure(classifier), classifier.mean, classifier.std]
+  digest = hashlib.sha256(json.dumps(settings).encode())
   for name, array in _flat(classifier).items():
     digest.update(name.encode() + array.tobytes())
   return digest.hexdigest()[:16]
