@@ -49,7 +49,7 @@ class Stored:
       return self.known_digest[:16]
     digest = start_digest(self.pixels.shape)
     for block in blocks(self.pixels):
-      digest.update(np.ascontiguousarray(block))
+      digest.update(np.ascontiguousarray(block).data)
     return digest.hexdigest()[:16]
 
 

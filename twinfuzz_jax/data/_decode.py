@@ -19,7 +19,7 @@ SUFFIXES = (
 )
 # Pillow goes by content, not suffix, and would hand PostScript to an interpreter.
 Image.init()
-_FORMATS = [
+_FORMATS: list[str] = [
   name
   for name in ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
   if name in Image.OPEN
@@ -49,10 +49,14 @@ class Picture(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
-  source = picture.name if picture.content is None else io.BytesIO(picture.content)
-  with _errors.reading(picture.name, "Replace or remove it."):
+  name, _, content = picture
+  with _errors.reading(name, "Replace or remove it."):
     try:
-      with Image.open(source, formats=_FORMATS) as image:
+      # Given a path, Pillow maps the file, and then garbles a rotated TIFF.
+      with (
+        open(name, "rb") if content is None else io.BytesIO(content) as stream,
+        Image.open(stream, formats=_FORMATS) as image,
+      ):
         if image.width * image.height > MAX_PIXELS:
           raise Image.DecompressionBombError
         yield image
@@ -61,6 +65,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         f"{picture.name} is over the limit of {MAX_PIXELS:,} pixels per image. Scale "
         "it down, or remove it."
       ) from error
+    except Image.UnidentifiedImageError as error:
+      raise ValueError("not a picture") from error
     except SyntaxError as error:  # Pillow's word for a broken chunk.
       raise ValueError(str(error)) from error
 
