@@ -1,0 +1,321 @@
+"""PyTorch's layers in JAX, called as the operators of `_torch_ops` are."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax.models import _ops, _torch_ops
+from twinfuzz_jax.models._torch_ops import Image, Operator, channels_last
+
+Sizes = Sequence[int]
+BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
+DROPOUTS = ("dropout", "feature_dropout")
+
+
+def _pair(sizes: Sizes) -> _ops.Pair:
+  return sizes[0], sizes[-1]
+
+
+def _affine(x: jax.Array, weight: Any = None, bias: Any = None) -> jax.Array:
+  x = x if weight is None else x * _torch_ops.plain(weight)
+  return x if bias is None else x + _torch_ops.plain(bias)
+
+
+def _conv(
+  x: Any,
+  weight: Any,
+  bias: Any = None,
+  stride: Sizes = (1,),
+  padding: Sizes | str = (0,),
+  dilation: Sizes = (1,),
+  groups: int = 1,
+  transposed: bool = False,
+  output_padding: Sizes = (),
+) -> Image:
+  if transposed or len(x.shape) != 4:
+    raise ValueError("only two-dimensional, untransposed convolutions are supported")
+  y = _ops.conv(
+    channels_last(x),
+    _torch_ops.plain(weight).transpose(2, 3, 1, 0),  # Cancels the stored transpose.
+    strides=_pair(stride),
+    padding=padding.upper()
+    if isinstance(padding, str)
+    else [(p, p) for p in _pair(padding)],
+    dilation=_pair(dilation),
+    groups=groups,
+  )
+  return Image(_affine(y, bias=bias))
+
+
+def _attention(
+  query: jax.Array,
+  key: jax.Array,
+  value: jax.Array,
+  attn_mask: jax.Array | None = None,
+  dropout_p: float = 0.0,
+  is_causal: bool = False,
+  scale: float | None = None,
+) -> jax.Array:
+  scale = query.shape[-1] ** -0.5 if scale is None else scale
+  scores = query * scale @ key.mT
+  if is_causal:
+    attn_mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+  if attn_mask is None:
+    return jax.nn.softmax(scores) @ value
+  if attn_mask.dtype == bool:
+    return jax.nn.softmax(scores, where=attn_mask) @ value
+  return jax.nn.softmax(scores + attn_mask) @ value
+
+
+def _standardise(x: jax.Array, axes: Sizes, eps: float) -> jax.Array:
+  centred = x - x.mean(axes, keepdims=True)
+  return centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
+
+
+def _batch_norm(
+  x: Any,
+  running_mean: Any = None,
+  running_var: Any = None,
+  weight: Any = None,
+  bias: Any = None,
+  eps: float = 1e-5,
+  **_: Any,
+) -> Any:
+  x = channels_last(x)
+  if running_mean is None:  # As used to standardise a convolution's weights.
+    y = _affine(_standardise(x, tuple(range(x.ndim - 1)), eps), weight, bias)
+  else:
+    scale = _affine(jax.lax.rsqrt(running_var + eps), weight)
+    y = _affine(x - running_mean, scale, bias)
+  return _torch_ops.channels_first(y)
+
+
+def train_batch_norm(
+  x: Any, running_mean: Any, running_var: Any, momentum: float, **keywords: Any
+) -> tuple[Any, jax.Array, jax.Array]:
+  """Normalises over all of `BATCH`; also returns the new running statistics."""
+  array = channels_last(x)
+  axes = tuple(range(array.ndim - 1))
+  mean = jax.lax.pmean(array.mean(axes), BATCH)
+  variance = jax.lax.pmean(jnp.square(array - mean).mean(axes), BATCH)
+  count = math.prod(array.shape[:-1]) * jax.lax.axis_size(BATCH)
+  unbiased = variance * (count / max(count - 1, 1))
+  momentum = momentum or 0.1  # A cumulative average is exported as zero.
+  return (
+    _batch_norm(x, mean, variance, **keywords),
+    running_mean + momentum * (mean - running_mean),
+    running_var + momentum * (unbiased - running_var),
+  )
+
+
+def train_dropout(x: Any, key: jax.Array, rate: float, whole_channels: bool) -> Any:
+  shape = (*x.shape[:2], *(1 for _ in x.shape[2:])) if whole_channels else x.shape
+  mask = jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate or 1)
+  return _torch_ops.TABLE["mul"](x, other=mask)
+
+
+def _layer_norm(
+  x: Any,
+  normalized_shape: Sizes,
+  weight: Any = None,
+  bias: Any = None,
+  eps: float = 1e-5,
+  **_: Any,
+) -> Any:
+  axes = tuple(range(-len(normalized_shape), 0))
+  y = _affine(_standardise(_torch_ops.plain(x), axes, eps), weight, bias)
+  return Image(channels_last(y)) if isinstance(x, Image) else y
+
+
+def _group_norm(
+  x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **sizes: Any
+) -> Any:
+  x, groups = channels_last(x), sizes.get("num_groups") or sizes["group"]
+  split = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+  y = _standardise(split, (1, 3), eps).reshape(x.shape)
+  return _torch_ops.channels_first(_affine(y, weight, bias))
+
+
+def _pool_padding(
+  size: Sizes, window: Sizes, strides: Sizes, padding: Sizes, ceil_mode: bool
+) -> list[_ops.Pair]:
+  pads = []
+  for n, k, stride, pad in zip(size, window, strides, padding, strict=True):
+    extra = -(n + 2 * pad - k) % stride if ceil_mode else 0
+    starts_inside = pad + extra < k  # Else PyTorch drops the last window.
+    pads.append((pad, pad + extra * starts_inside))
+  return pads
+
+
+def _max_pool(
+  x: Any,
+  kernel_size: Sizes,
+  stride: Sizes = (),
+  padding: Sizes = (0,),
+  dilation: Sizes = (1,),
+  ceil_mode: bool = False,
+) -> Image:
+  if set(dilation) != {1}:
+    raise ValueError("dilated pooling is not supported")
+  window, strides = _pair(kernel_size), _pair(stride or kernel_size)
+  pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
+  return Image(_ops.max_pool(channels_last(x), window, strides, pads))
+
+
+def _avg_pool(
+  x: Any,
+  kernel_size: Sizes,
+  stride: Sizes = (),
+  padding: Sizes = (0,),
+  ceil_mode: bool = False,
+  count_include_pad: bool = True,
+  divisor_override: int | None = None,
+) -> Image:
+  window, strides = _pair(kernel_size), _pair(stride or kernel_size)
+  if window == x.shape[2:] and not (any(padding) or divisor_override):
+    return Image(channels_last(x).mean((1, 2), keepdims=True))
+  pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
+  sums = _ops.sum_pool(channels_last(x), window, strides, pads)
+  counts = []
+  for axis, (n, (pad, _)) in enumerate(zip(x.shape[2:], pads, strict=True)):
+    starts = np.arange(sums.shape[axis + 1]) * strides[axis] - pad
+    bounds = (-pad, n + pad) if count_include_pad else (0, n)
+    counts.append(np.clip(starts + window[axis], *bounds) - np.clip(starts, *bounds))
+  return Image(sums / (divisor_override or np.outer(*counts)[..., None]))
+
+
+def _bins(size: int, count: int) -> list[range]:
+  return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+
+
+def _mix(x: Any, rows: np.ndarray, columns: np.ndarray) -> Image:
+  """Applies an `[out, in]` matrix along each spatial axis."""
+  matrices = (m.astype(np.float32) for m in (rows, columns))
+  mixed = jnp.einsum(
+    "nhwc,ih,jw->nijc", channels_last(x), *matrices, precision="highest"
+  )
+  return Image(mixed)
+
+
+def _adaptive_avg_pool(x: Any, output_size: Sizes) -> Image:
+  (height, width), (rows, columns) = x.shape[2:], _pair(output_size)
+  if not (height % rows or width % columns):
+    return _avg_pool(x, (height // rows, width // columns))
+
+  def means(size: int, count: int) -> np.ndarray:
+    return np.array([np.isin(range(size), b) / len(b) for b in _bins(size, count)])
+
+  return _mix(x, means(height, rows), means(width, columns))
+
+
+def _adaptive_max_pool(x: Any, output_size: Sizes) -> Image:
+  y = channels_last(x)
+  for axis, count in zip((2, 1), _pair(output_size)[::-1], strict=True):
+    bins = _bins(y.shape[axis], count)
+    parts = [jax.lax.slice_in_dim(y, b.start, b.stop, axis=axis) for b in bins]
+    first = [jnp.take_along_axis(p, p.argmax(axis, keepdims=True), axis) for p in parts]
+    y = jnp.concatenate(first, axis)
+  return Image(y)
+
+
+def _resize(
+  x: Any,
+  output_size: Sizes | None,
+  scale_factors: Sequence[float] | None,
+  align_corners: bool | None = None,  # Nearest-neighbour resizing has none.
+) -> Image:
+  def weights(axis: int) -> np.ndarray:
+    size = x.shape[2 + axis]
+    factor = scale_factors[axis] if scale_factors else None
+    count = output_size[axis] if output_size else int(size * factor)
+    step, index = np.float32(1 / factor if factor else size / count), np.arange(count)
+    if align_corners is None:
+      places = np.floor(index.astype(np.float32) * step)
+    elif align_corners:
+      places = np.linspace(0, size - 1, count)
+    else:
+      places = (index + 0.5) * step - 0.5
+    distances = np.clip(places, 0, size - 1)[:, None] - np.arange(size)
+    return np.maximum(1 - np.abs(distances), 0)
+
+  return _mix(x, weights(0), weights(1))
+
+
+def _hardtanh(x: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array:
+  return jnp.where(x <= min_val, min_val, jnp.where(x >= max_val, max_val, x))
+
+
+def _hardsigmoid(x: jax.Array) -> jax.Array:
+  return _hardtanh(x + 3, 0, 6) / 6
+
+
+def _elu(
+  x: jax.Array, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> Any:
+  return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.minimum(x, 0) * input_scale))
+
+
+def _leaky_relu(x: jax.Array, negative_slope: Any = 0.01) -> jax.Array:
+  return jnp.where(x > 0, x, x * negative_slope)
+
+
+def _prelu(x: Any, weight: jax.Array) -> Any:
+  return _torch_ops.channels_first(_leaky_relu(channels_last(x), weight))
+
+
+def _softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array:
+  return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+_ACTIVATIONS: dict[str, Operator] = {
+  **{n: getattr(jax.nn, n) for n in ("relu", "selu", "sigmoid", "silu", "mish")},
+  "elu": _elu,
+  "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+  "hardsigmoid": _hardsigmoid,
+  "hardswish": lambda x: x * _hardsigmoid(x),
+  "hardtanh": _hardtanh,
+  "leaky_relu": _leaky_relu,
+  "relu6": functools.partial(_hardtanh, min_val=0, max_val=6),
+  "softplus": _softplus,
+  "tanh": jnp.tanh,
+}
+_PRODUCTS: dict[str, Operator] = {
+  **dict.fromkeys(("mm", "bmm"), lambda x, mat2: x @ mat2),
+  "addmm": lambda x, mat1, mat2, beta=1, alpha=1: beta * x + alpha * (mat1 @ mat2),
+  "linear": lambda x, weight, bias=None: _affine(x @ weight.T, bias=bias),
+  "matmul": lambda x, other: x @ other,
+}
+_BY_KIND: dict[str, dict[str, Operator]] = {
+  "conv": dict.fromkeys(("conv2d", "convolution"), _conv),
+  "dense": {name: _torch_ops.in_order(f) for name, f in _PRODUCTS.items()},
+  "norm": {
+    **dict.fromkeys(("batch_norm", "_native_batch_norm_legit"), _batch_norm),
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    **dict.fromkeys(("layer_norm", "native_layer_norm"), _layer_norm),
+    **dict.fromkeys(("group_norm", "native_group_norm"), _group_norm),
+  },
+  "pool": {
+    **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _max_pool),
+    **dict.fromkeys(
+      ("adaptive_avg_pool2d", "_adaptive_avg_pool2d"), _adaptive_avg_pool
+    ),
+    "adaptive_max_pool2d": _adaptive_max_pool,
+    "avg_pool2d": _avg_pool,
+  },
+  "activation": {
+    **{name: _torch_ops.pointwise(f) for name, f in _ACTIVATIONS.items()},
+    "prelu": _prelu,
+  },
+}
+KINDS = {name: kind for kind, table in _BY_KIND.items() for name in table}
+TABLE: dict[str, Operator] = {
+  **{name: f for table in _BY_KIND.values() for name, f in table.items()},
+  **dict.fromkeys(DROPOUTS, lambda x, p, train: x),
+  **dict.fromkeys(("upsample_bilinear2d", "upsample_nearest2d"), _resize),
+  "scaled_dot_product_attention": _torch_ops.in_order(_attention),
+}
