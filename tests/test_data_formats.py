@@ -226,6 +226,21 @@ def test_a_prepared_folder_imports_nothing(prepared, tmp_path, monkeypatch):
   assert "own_features" not in sys.modules
 
 
+def test_features_in_the_older_form(prepared):
+  def write(**kinds):
+    content = {key: {"type": f"tfds.{kind}"} for key, kind in kinds.items()}
+    top = {"type": "tfds.FeaturesDict", "content": content}
+    (prepared / "features.json").write_text(json.dumps(top))
+
+  write(image="Image", label="ClassLabel")
+  assert_is_tiny_pictures(data.load(prepared))
+  write(image="Image")
+  assert data.load(prepared).train.labels is None
+  write(text="Text", label="ClassLabel")
+  with pytest.raises(InputError, match=r"text \(Text\).*one Image"):
+    data.load(prepared)
+
+
 def test_a_failed_download_gets_a_message(builder, tmp_path, monkeypatch):
   handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
   monkeypatch.setenv("no_proxy", "127.0.0.1")

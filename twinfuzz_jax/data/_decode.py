@@ -67,7 +67,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
       ) from error
     except Image.UnidentifiedImageError as error:
       raise ValueError("not a picture") from error
-    except SyntaxError as error:  # Pillow's word for a broken chunk.
+    except (SyntaxError, RuntimeError) as error:  # From broken PNG and AVIF files.
       raise ValueError(str(error)) from error
 
 
