@@ -2,10 +2,13 @@
 
 import contextlib
 import difflib
+import math
+import numbers
 import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class InputError(ValueError):
@@ -38,3 +41,15 @@ def reading(
       f"Cannot read {path}: it is truncated, damaged or of another format "
       f"({error}). {remedy}"
     ) from error
+
+
+def check_number(
+  name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False
+) -> None:
+  """Raises `InputError` unless `value` is a finite number in [low, high]."""
+  kind = numbers.Integral if whole else numbers.Real
+  if not (isinstance(value, kind) and low <= value <= high and math.isfinite(value)):  # type: ignore[operator]
+    span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+    raise InputError(
+      f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}."
+    )

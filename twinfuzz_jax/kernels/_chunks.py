@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, _progress
 
 PyTree = Any
 AXIS = "rows"
 _MAX_CPU_DEVICES = 32
+_CHUNKS_PER_BLOCK = 4
 
 
 def use_all_cores() -> None:
@@ -36,15 +37,34 @@ def mesh(most: int) -> jax.sharding.Mesh:
   return jax.sharding.Mesh(np.array(jax.local_devices()[: max(most, 1)]), (AXIS,))
 
 
-def pad_rows(rows: PyTree, size: int) -> PyTree:
-  """Lengthens host arrays to `size` rows with zeros."""
+def spread(count: int, size: int, chunk_size: int) -> np.ndarray:
+  """Where to put `count` rows in a batch of `size`, so the devices share them."""
+  devices, chunks, rows = _layout(size, chunk_size)
+  places = np.arange(devices * chunks * rows).reshape(devices, chunks, rows)
+  order = places.swapaxes(0, 1).ravel()
+  return np.sort(order[order < size][:count])
 
-  def pad(a: np.ndarray) -> np.ndarray:
+
+def place(rows: PyTree, places: np.ndarray, size: int) -> PyTree:
+  """Host arrays of `size` rows: `rows` at `places`, and zeros elsewhere."""
+
+  def one(a: np.ndarray) -> np.ndarray:
     if len(a) == size:
       return a
-    return np.concatenate([a, np.zeros((size - len(a), *a.shape[1:]), a.dtype)])
+    padded = np.zeros((size, *a.shape[1:]), a.dtype)
+    padded[places] = a
+    return padded
 
-  return jax.tree.map(pad, rows)
+  return jax.tree.map(one, rows)
+
+
+def _layout(count: int, chunk_size: int) -> tuple[int, int, int]:
+  """Devices, chunks on each, and rows in each."""
+  _errors.check_number("chunk_size", chunk_size, 1, whole=True)
+  devices = mesh(count).size
+  share = -(-count // devices)
+  chunks = -(-share // chunk_size)
+  return devices, chunks, -(-share // chunks)
 
 
 def map_rows(
@@ -65,13 +85,8 @@ def map_rows(
     live: `[B]`, false for padding. A chunk of padding is skipped and gives zeros.
     chunk_size: The largest number of rows under one `vmap`.
   """
-  if chunk_size < 1:
-    raise _errors.InputError(f"chunk_size must be 1 or more, not {chunk_size}.")
   count = len(live)
-  devices = mesh(count)
-  share = -(-count // devices.size)
-  chunks = -(-share // chunk_size)
-  size = -(-share // chunks)
+  devices, chunks, size = _layout(count, chunk_size)
   batched = jax.jit(jax.vmap(function, in_axes=(None, 0)))  # Traced once, used twice.
 
   def on_device(shared: PyTree, rows: PyTree, live: jax.Array) -> PyTree:
@@ -84,16 +99,47 @@ def map_rows(
     split = jax.tree.map(lambda a: a.reshape(chunks, size, *a.shape[1:]), (rows, live))
     return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), jax.lax.map(one, split))
 
-  spare = devices.size * chunks * size - count
+  spare = devices * chunks * size - count
   if spare:
     rows = jax.tree.map(lambda a: a[np.arange(count + spare) % count], rows)
     live = jnp.pad(live, (0, spare))
   along = jax.P(AXIS)
   results = jax.shard_map(
     on_device,
-    mesh=devices,
+    mesh=mesh(devices),
     in_specs=(jax.P(), along, along),
     out_specs=along,
     check_vma=False,
   )(shared, rows, live)
   return jax.tree.map(lambda a: a[:count], results)
+
+
+_map_block = jax.jit(map_rows, static_argnums=(0, 4))
+
+
+def map_blocks(
+  function: Callable[[PyTree, PyTree], PyTree],
+  shared: PyTree,
+  rows: Callable[[slice], PyTree],
+  count: int,
+  chunk_size: int,
+  description: str,
+) -> PyTree:
+  """`map_rows` from host to host, compiled once whatever `count` is.
+
+  `rows` fetches the inputs of one block, so that they need not fit in memory.
+  """
+  size = chunk_size * jax.local_device_count() * _CHUNKS_PER_BLOCK
+  results = None
+  with _progress.bar(description, count, "images") as bar:
+    for start in range(0, max(count, 1), max(size, 1)):
+      part = slice(start, min(start + size, count))
+      places = spread(part.stop - start, size, chunk_size)
+      block, live = place((rows(part), np.ones(len(places), bool)), places, size)
+      done = jax.device_get(_map_block(function, shared, block, live, chunk_size))
+      if results is None:
+        results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), done)
+      for to, new in zip(jax.tree.leaves(results), jax.tree.leaves(done), strict=True):
+        to[part] = new[places]
+      bar.update(len(places))
+  return results

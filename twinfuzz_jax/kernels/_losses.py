@@ -39,6 +39,11 @@ def margin(logits: jax.Array, labels: jax.Array) -> jax.Array:
   return others.max(-1) - own
 
 
+def top_class(logits: jax.Array) -> jax.Array:
+  """The predicted class; -1, which matches no label, if a logit is not finite."""
+  return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1)
+
+
 def entropy(logits: jax.Array) -> jax.Array:
   """The entropy of the softmax, in nats."""
   chex.assert_type(logits, float)

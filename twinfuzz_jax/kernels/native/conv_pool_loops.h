@@ -184,6 +184,21 @@ class Filters {
   std::vector<float> values_;
 };
 
+// One term per output, without branches so that the loop is vectorised.
+TWINFUZZ_INLINE void MakeTerms(const std::vector<int>& starts,
+                               const uint8_t* __restrict winners,
+                               const float* __restrict y, int right, int down,
+                               Term* __restrict terms) {
+  for (size_t i = 0, size = starts.size(); i < size; ++i) {
+    const int winner = winners[i];
+    int32_t bits;
+    std::memcpy(&bits, y + i, sizeof bits);
+    bits &= -(winner < kClosed);
+    terms[i].offset = starts[i] - (winner & 1) * right - (winner >> 1 & 1) * down;
+    std::memcpy(&terms[i].scale, &bits, sizeof bits);
+  }
+}
+
 TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y,
                                   const uint8_t* winners, float* x) {
   Canvas canvas(s);
@@ -192,35 +207,34 @@ TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y,
   const int vectors = Vectors(s.span() + s.channels);
   Filters filters(s, vectors);
   filters.InHwioOrder([&](float& value) { value = *w++; });
-  const int shifts[8] = {0, s.channels, filters.pitch(),
-                         filters.pitch() + s.channels};
-  // With few filters, mispredicted loop ends cost more than adding zeros.
-  const bool keep_closed = s.filters <= 8;
-  std::vector<Term> terms(size_t{1} * s.rows * s.filters);
-  std::vector<int> counts(s.rows);
+  std::vector<int> starts(s.output_size());
+  for (size_t i = 0; i < starts.size(); ++i) starts[i] = filters.Start(i % s.filters);
+  std::vector<Term> terms(starts.size()), open(s.filters);
 
   for (int64_t n = 0; n < s.batch; ++n) {
+    const uint8_t* won = winners + n * s.output_size();
+    MakeTerms(starts, won, y + n * s.output_size(), s.channels, filters.pitch(),
+              terms.data());
     canvas.Clear();
     // Down the columns, so overlapping blocks are stored and loaded alike.
     for (int col = 0; col < s.cols; ++col) {
       for (int row = 0; row < s.rows; ++row) {
-        const int64_t at = n * s.output_size() + (row * s.cols + col) * s.filters;
-        Term* list = &terms[row * s.filters];
-        int count = 0;
-        for (int f = 0; f < s.filters; ++f) {
-          const int winner = winners[at + f] & 7;
-          const bool open = winner < kClosed;
-          const float scales[2] = {0.0f, y[at + f]};
-          list[count] = {filters.Start(f) - shifts[winner], scales[open]};
-          count += open | keep_closed;
+        const int at = (row * s.cols + col) * s.filters;
+        const Term* list = &terms[at];
+        int count = s.filters;
+        // With few filters, mispredicted loop ends cost more than adding zeros.
+        if (s.filters > 8) {
+          count = 0;
+          for (int f = 0; f < s.filters; ++f) {
+            open[count] = list[f];
+            count += won[at + f] < kClosed;
+          }
+          list = open.data();
         }
-        counts[row] = count;
-      }
-      for (int row = 0; row < s.rows; ++row)
-        Tiles<false>({filters.data(), filters.pitch(), &terms[row * s.filters],
-                      counts[row], canvas.data() + canvas.Window(row, col),
-                      canvas.pitch(), nullptr},
+        Tiles<false>({filters.data(), filters.pitch(), list, count,
+                      canvas.data() + canvas.Window(row, col), canvas.pitch(), nullptr},
                      s.kernel_h + 1, vectors);
+      }
     }
     canvas.Store(x + n * s.image_size());
   }

@@ -1,0 +1,114 @@
+"""Runs any attack over a batch, and trusts it with neither budget nor verdict."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax.data import _arrays
+from twinfuzz_jax.kernels import _chunks, _losses
+
+Perturb = Callable[
+  [models.Classifier, jax.Array, jax.Array, kernels.Budget, jax.Array], jax.Array
+]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Attack:
+  """A way to perturb one image. The driver adds batching and compilation."""
+
+  name: str
+  # (classifier, image [H, W, C], label [], budget, key) -> image. Pure.
+  perturb: Perturb
+  _: dataclasses.KW_ONLY
+  minimal: bool = False  # It seeks the nearest error and knows no budget.
+  passes: int = 40  # Roughly its passes through the model, for time estimates.
+  settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+
+class Result(NamedTuple):
+  """What an attack achieved, a row per image."""
+
+  images: np.ndarray
+  predictions: np.ndarray
+  success: np.ndarray  # Misclassified, whether or not the clean image was.
+  distances: np.ndarray  # From the clean image, in the budget's norm.
+  bad_gradients: np.ndarray  # Zero or not finite, so the attack had no guidance.
+
+
+def _attack_one(shared: Any, row: Any) -> Result:
+  attack, classifier, budget, radius, seed = shared
+  image, label, identity = row
+  key = jax.random.fold_in(jax.random.key(seed), identity)
+  moved = attack.perturb(classifier, image, label, budget, key)
+  if jnp.shape(moved) != image.shape:
+    raise _errors.InputError(
+      f"The attack {attack.name} returned shape {jnp.shape(moved)}; it must return "
+      f"one image of shape {image.shape}."
+    )
+  moved = jnp.where(jnp.isfinite(moved), moved, image).astype(image.dtype)
+  moved = kernels.project(moved, image, kernels.Budget(radius, budget.norm))
+  with jax.default_matmul_precision("highest"):
+    prediction = _losses.top_class(classifier(moved))
+  gradient = jax.grad(lambda x: kernels.log_odds(classifier(x), label))(image)
+  usable = jnp.isfinite(gradient).all() & gradient.any()
+  distance = kernels.distance(moved, image, budget.norm)
+  return Result(moved, prediction, prediction != label, distance, ~usable)  # type: ignore[arg-type]
+
+
+def check_inputs(
+  classifier: models.Classifier, image_shape: tuple[int, ...], labels: np.ndarray
+) -> None:
+  classifier.check_shape(image_shape)
+  bad = (labels < 0) | (labels >= classifier.num_classes)
+  if bad.any():
+    raise _errors.InputError(
+      f"The label {labels[bad][0]} is out of range for a model with "
+      f"{classifier.num_classes} classes. Use data with the model's classes."
+    )
+
+
+def run(
+  attack: Attack,
+  classifier: models.Classifier,
+  images: np.ndarray,
+  labels: np.ndarray,
+  budget: kernels.Budget,
+  *,
+  seed: int = 0,
+  ids: np.ndarray | None = None,
+  project: bool = True,
+  chunk_size: int | None = None,
+) -> Result:
+  """Attacks each image, projects the outcome onto the budget and classifies it.
+
+  Args:
+    attack: The attack.
+    classifier: Its target.
+    images: `[N, H, W, C]` in [0, 1].
+    labels: `[N]`, the classes to move away from.
+    budget: The ball around each image.
+    seed: With an image's id, decides its randomness.
+    ids: `[N]`; by default the row numbers.
+    project: False leaves a minimal attack's outcome wherever it fell.
+    chunk_size: Images per device at once; by default the model's.
+  """
+  split = _arrays.from_arrays(images, labels)
+  labels = split.require_labels()
+  check_inputs(classifier, split.image_shape, labels)
+  ids = np.asarray(np.arange(len(split)) if ids is None else ids, np.int32)
+  # With no budget at all, even a minimal attack may not move.
+  radius = budget.eps if project or not attack.minimal or not budget.eps else np.inf
+  return _chunks.map_blocks(
+    _attack_one,
+    (attack, classifier, budget, float(radius), np.uint32(seed)),
+    lambda part: (split.take(part), labels[part], ids[part]),
+    len(split),
+    classifier.chunk_size if chunk_size is None else chunk_size,
+    attack.name,
+  )

@@ -1,0 +1,40 @@
+"""Attacks by the names that flags use."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax.attacks import _deepfool, _driver, _gradient
+
+_FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
+  "fgsm": _gradient.fgsm,
+  "bim": _gradient.bim,
+  "mim": _gradient.mim,
+  "pgd": _gradient.pgd,
+  "pgd_margin": functools.partial(_gradient.pgd, loss="margin"),
+  "deepfool": _deepfool.deepfool,
+}
+
+
+def named(
+  names: Sequence[str], keywords: Mapping[str, Any]
+) -> tuple[_driver.Attack, ...]:
+  """Builds each attack with those of the keywords that it takes."""
+  factories = {name: _plugins.find("attack", name, _FACTORIES) for name in names}
+  built, known = [], set()
+  for name, factory in factories.items():
+    parameters = inspect.signature(factory).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    own = {k: v for k, v in keywords.items() if takes_all or k in parameters}
+    known |= {*parameters, *own}
+    attack = _plugins.build(_driver.Attack, name, factory, own)
+    if _plugins.is_reference(name):
+      # Results go by name, and a variant of PGD must not pass for PGD.
+      attack = dataclasses.replace(attack, name=name)
+    built.append(attack)
+  for key in keywords.keys() - known:
+    raise _errors.unknown(f"setting of {' or '.join(names)}", key, sorted(known))
+  return tuple(built)

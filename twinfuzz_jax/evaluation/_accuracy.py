@@ -1,0 +1,66 @@
+"""Predictions, and accuracies with their uncertainty."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import data, models
+from twinfuzz_jax.kernels import _chunks, _losses
+
+_Z = 1.959964  # The normal quantile of a 95% interval.
+
+
+class Accuracy(NamedTuple):
+  """So many right of so many."""
+
+  correct: int
+  size: int
+
+  @classmethod
+  def of(cls, right: np.ndarray) -> "Accuracy":
+    return cls(int(np.count_nonzero(right)), len(right))
+
+  @property
+  def value(self) -> float:
+    return self.correct / self.size if self.size else math.nan
+
+  @property
+  def interval(self) -> tuple[float, float]:
+    """Wilson's 95% interval, for the sampling of images alone."""
+    k, n = self.correct, self.size
+    if not n:
+      return 0.0, 1.0
+    centre, reach = k + _Z**2 / 2, _Z * math.sqrt(k * (n - k) / n + _Z**2 / 4)
+    low, high = ((centre + side * reach) / (n + _Z**2) for side in (-1, 1))
+    return (low if k else 0.0), (high if k < n else 1.0)
+
+
+def paired_difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+  """`mean(a) - mean(b)` over the same images, and Agresti and Min's 95% interval."""
+  gained, lost = np.count_nonzero(a & ~b), np.count_nonzero(b & ~a)
+  n = len(a) + 2
+  centre = (gained - lost) / n
+  reach = _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
+  return float((gained - lost) / len(a)), float(centre - reach), float(centre + reach)
+
+
+def _predict_one(classifier: Any, image: jax.Array) -> jax.Array:
+  with jax.default_matmul_precision("highest"):
+    return _losses.top_class(classifier(image))
+
+
+def predict(
+  classifier: models.Classifier,
+  images: data.Split | np.ndarray,
+  *,
+  chunk_size: int | None = None,
+) -> np.ndarray:
+  """Each image's class, at the highest precision; -1 where a logit is not finite."""
+  split = images if isinstance(images, data.Split) else data.from_arrays(images)
+  classifier.check_shape(split.image_shape)
+  size = classifier.chunk_size if chunk_size is None else chunk_size
+  return _chunks.map_blocks(
+    _predict_one, classifier, split.take, len(split), size, "classifying"
+  )

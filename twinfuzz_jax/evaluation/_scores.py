@@ -1,0 +1,173 @@
+"""Clean, transfer and white-box accuracy."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfuzz_jax import _errors, attacks, data, kernels, models
+from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.evaluation import _accuracy
+from twinfuzz_jax.evaluation._accuracy import Accuracy
+
+
+class Suite(NamedTuple):
+  """The attacks behind each of the two robustness scores."""
+
+  transfer: Sequence[attacks.Attack]
+  white_box: Sequence[attacks.Attack]
+
+
+def quick() -> Suite:
+  """White-box: the worst of cross-entropy and margin PGD-20."""
+  return Suite(
+    (attacks.deepfool(), attacks.bim(), attacks.mim(), attacks.fgsm(), attacks.pgd()),
+    (attacks.pgd(), attacks.pgd(loss="margin")),
+  )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TransferSet:
+  """Test images attacked once, on an earlier model, and then frozen."""
+
+  images: Mapping[str, np.ndarray]  # By attack, each [N, H, W, C].
+  labels: np.ndarray  # [N]
+  distances: Mapping[str, np.ndarray]  # By attack, each [N].
+
+  @property
+  def digest(self) -> str:
+    digest = hashlib.sha256(self.labels.tobytes())
+    for name in sorted(self.images):
+      digest.update(np.ascontiguousarray(self.images[name]))
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scores:
+  """One model's scores, kept per image so that models can be compared in pairs."""
+
+  labels: np.ndarray  # [N]
+  predictions: np.ndarray  # [N], on the clean images.
+  # By attack, [M] for the first M images: right both clean and attacked.
+  withstood: Mapping[str, np.ndarray]
+  transferred: Mapping[str, np.ndarray] | None  # By attack, right on the frozen set.
+  bad_gradients: int  # Attacked images whose gradient was zero or not finite.
+
+  @property
+  def standing(self) -> np.ndarray:
+    """`[M]`: the images that no white-box attack broke."""
+    return functools.reduce(np.logical_and, self.withstood.values())
+
+  @property
+  def clean(self) -> Accuracy:
+    return Accuracy.of(self.predictions == self.labels)
+
+  @property
+  def white_box(self) -> Accuracy:
+    """The worst case per image, over attacks on this very model."""
+    return Accuracy.of(self.standing)
+
+  @property
+  def transfer(self) -> dict[str, Accuracy] | None:
+    if self.transferred is None:
+      return None
+    return {name: Accuracy.of(right) for name, right in self.transferred.items()}
+
+
+def default_attack_size(classifier: models.Classifier) -> int:
+  """1,000 images, or fewer for a model that costs more than a small ResNet."""
+  size = 2e10 / max(classifier.multiply_adds, 1)
+  return next(n for n in (1000, 500, 200, 100, 32, 16) if n <= max(size, 16))
+
+
+def _check_names(chosen: Sequence[attacks.Attack]) -> None:
+  names = [attack.name for attack in chosen]
+  if not names or len(set(names)) < len(names):
+    raise _errors.InputError(
+      f"A score needs attacks with distinct names, not {names}. Rename one with "
+      "dataclasses.replace."
+    )
+
+
+def freeze(
+  source: models.Classifier,
+  test: data.Split,
+  budget: kernels.Budget,
+  *,
+  suite: Suite | None = None,
+  attack_size: int | None = None,
+  seed: int = 0,
+  chunk_size: int | None = None,
+) -> TransferSet:
+  """Attacks `source` on the first test images. DeepFool is left unprojected."""
+  chosen = (suite or quick()).transfer
+  _check_names(chosen)
+  part = test.first(default_attack_size(source) if attack_size is None else attack_size)
+  labels = part.require_labels()
+  run = functools.partial(attacks.run, seed=seed, project=False, chunk_size=chunk_size)
+  results = {a.name: run(a, source, part.images, labels, budget) for a in chosen}
+  return TransferSet(
+    {name: result.images for name, result in results.items()},
+    labels,
+    {name: result.distances for name, result in results.items()},
+  )
+
+
+def transferred(
+  classifier: models.Classifier, frozen: TransferSet, chunk_size: int | None
+) -> dict[str, np.ndarray]:
+  return {
+    name: _accuracy.predict(classifier, images, chunk_size=chunk_size) == frozen.labels
+    for name, images in frozen.images.items()
+  }
+
+
+def evaluate(
+  classifier: models.Classifier,
+  test: data.Split,
+  budget: kernels.Budget,
+  *,
+  transfer_set: TransferSet | None = None,
+  suite: Suite | None = None,
+  attack_size: int | None = None,
+  seed: int = 0,
+  chunk_size: int | None = None,
+) -> Scores:
+  """Scores a model on all of `test`, and under attack on its first images.
+
+  Args:
+    classifier: The model.
+    test: Labelled images that it was not trained on.
+    budget: The attacks' ball.
+    transfer_set: From `freeze`; without it there is no transfer score.
+    suite: By default `quick()`.
+    attack_size: How many images to attack; by default 1,000, or fewer if costly.
+    seed: The attacks' randomness.
+    chunk_size: Images per device at once; by default the model's.
+  """
+  chosen = (suite or quick()).white_box
+  _check_names(chosen)
+  _driver.check_inputs(classifier, test.image_shape, test.require_labels())
+  size = default_attack_size(classifier) if attack_size is None else attack_size
+  part = test.first(size)
+  labels = part.require_labels()
+  right = _accuracy.predict(classifier, part, chunk_size=chunk_size) == labels
+  # Only images that are right to begin with have anything to lose.
+  rows = np.flatnonzero(right)
+  inputs = (classifier, part.take(rows), labels[rows], budget)
+  withstood, bad = {}, 0
+  for attack in chosen:
+    result = attacks.run(attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size)
+    withstood[attack.name] = right.copy()
+    withstood[attack.name][rows] = ~result.success
+    bad = int(result.bad_gradients.sum())
+  return Scores(
+    test.require_labels(),
+    _accuracy.predict(classifier, test, chunk_size=chunk_size),
+    withstood,
+    transfer_set and transferred(classifier, transfer_set, chunk_size),
+    bad,
+  )
