@@ -120,8 +120,8 @@ def _grouped(
 ) -> jax.Array:
   """A grouped convolution, or either gradient, as a sum over the kernel's taps.
 
-  A loop over the kernel's rows keeps the program short, and stops XLA from
-  computing the input again for every tap.
+  A small depthwise kernel is fastest written out. For others, a loop over the
+  kernel's rows compiles sooner and runs faster.
   """
   window, size = {  # The kernel's extent, and how many places it visits.
     _trilinear.IMAGE: (a.shape[:2], shape[1:3]),
@@ -172,7 +172,9 @@ def _grouped(
   if wanted == _trilinear.WEIGHTS:
     rows = jnp.arange(window[0])
     return jax.lax.map(lambda row: jnp.stack([correlate(t) for t in taps(row)]), rows)
-  return jax.lax.fori_loop(0, window[0], add_row, jnp.zeros(shape, a.dtype))
+  small = depthwise and window[0] * window[1] <= 9
+  zeros = jnp.zeros(shape, a.dtype)
+  return jax.lax.fori_loop(0, window[0], add_row, zeros, unroll=small)
 
 
 _grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", _grouped, cpu=None)

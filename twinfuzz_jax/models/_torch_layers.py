@@ -64,7 +64,7 @@ def _attention(
   scale = query.shape[-1] ** -0.5 if scale is None else scale
   scores = query * scale @ key.mT
   if is_causal:
-    attn_mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+    attn_mask = jnp.tri(query.shape[-2], key.shape[-2], dtype=bool)
   if attn_mask is None:
     return jax.nn.softmax(scores) @ value
   if attn_mask.dtype == bool:
@@ -290,23 +290,26 @@ _PRODUCTS: dict[str, Operator] = {
   "linear": lambda x, weight, bias=None: _affine(x @ weight.T, bias=bias),
   "matmul": lambda x, other: x @ other,
 }
+_NORMS: dict[str, Operator] = {
+  "batch_norm": _batch_norm,
+  "_native_batch_norm_legit": _batch_norm,
+  "_native_batch_norm_legit_no_training": _batch_norm,
+  "group_norm": _group_norm,
+  "native_group_norm": _group_norm,
+  "layer_norm": _layer_norm,
+  "native_layer_norm": _layer_norm,
+}
+_POOLS: dict[str, Operator] = {
+  **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _max_pool),
+  **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d"), _adaptive_avg_pool),
+  "adaptive_max_pool2d": _adaptive_max_pool,
+  "avg_pool2d": _avg_pool,
+}
 _BY_KIND: dict[str, dict[str, Operator]] = {
   "conv": dict.fromkeys(("conv2d", "convolution"), _conv),
   "dense": {name: _torch_ops.in_order(f) for name, f in _PRODUCTS.items()},
-  "norm": {
-    **dict.fromkeys(("batch_norm", "_native_batch_norm_legit"), _batch_norm),
-    "_native_batch_norm_legit_no_training": _batch_norm,
-    **dict.fromkeys(("layer_norm", "native_layer_norm"), _layer_norm),
-    **dict.fromkeys(("group_norm", "native_group_norm"), _group_norm),
-  },
-  "pool": {
-    **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _max_pool),
-    **dict.fromkeys(
-      ("adaptive_avg_pool2d", "_adaptive_avg_pool2d"), _adaptive_avg_pool
-    ),
-    "adaptive_max_pool2d": _adaptive_max_pool,
-    "avg_pool2d": _avg_pool,
-  },
+  "norm": _NORMS,
+  "pool": _POOLS,
   "activation": {
     **{name: _torch_ops.pointwise(f) for name, f in _ACTIVATIONS.items()},
     "prelu": _prelu,
