@@ -1,0 +1,132 @@
+"""TwinFuzz: dual-model fuzzing for robustness generalisation (Dai et al., 2026)."""
+
+from collections.abc import Callable
+
+import jax
+
+from twinfuzz_jax import _errors, _plugins, fuzzing, kernels
+from twinfuzz_jax.fuzzing import Observation
+
+Quality = Callable[[jax.Array, jax.Array], jax.Array]  # (image, origin) -> []
+
+_AGREEMENT = fuzzing.Filter(
+  "agreement",
+  lambda seen: seen.logits.argmax() == seen.vulnerable_logits.argmax(),
+  remedy="Lower --eps, use --seed_attack=none, or turn the filter off with "
+  """--fuzzer_args='{"agreement": false}'.""",
+)
+_CLASS_CHANGE = fuzzing.Filter(
+  "class_change",
+  lambda seen: seen.logits.argmax() != seen.target,
+  remedy="""Raise --eps, or use --fuzzer_args='{"record": "monitor"}'.""",
+)
+
+
+def twinfuzz(
+  *,
+  objective: fuzzing.Objective | None = None,
+  beta: float = 10.0,
+  fol_weight: float = 1.0,
+  lib: bool = True,
+  agreement: bool = True,
+  quality: Quality | str | None = "ssim",
+  min_quality: float | None = None,
+  drop: float = 0.25,
+  exponents: tuple[float, float, float] = (1.0, 1.0, 1.0),
+  energy: int = 2,
+  step_size: float = 0.25,
+  step_rule: str = "steepest",
+  record: str = "monitor",
+  bounded: bool = True,
+  random_signs: bool = False,
+) -> fuzzing.Fuzzer:
+  """Ascends FOL and LIB on the resistant twin, and keeps what the monitor passes.
+
+  Args:
+    objective: Replaces the paper's `fol_weight * FOL + LIB`.
+    beta: The weight of the entropy in LIB.
+    fol_weight: The paper's lambda.
+    lib: False for the NoLIB ablation.
+    agreement: False for the NoAM ablation.
+    quality: "ssim", a function of `(image, origin)` or its `module:function`;
+      None for the NoSS ablation.
+    min_quality: An absolute threshold, in place of `drop`.
+    drop: The share of the first candidates that the quality threshold removes.
+    exponents: SSIM's weights of luminance, contrast and structure.
+    energy: The mutations in one visit.
+    step_size: See `fuzzing.ascend`.
+    step_rule: "steepest", or the authors' "raw" gradient (their size is 0.1).
+    record: What makes a case: passing the "monitor", or as in the authors' code
+      a "class_change" from the seed's agreed class.
+    bounded: False lets mutants leave the budget's ball.
+    random_signs: Scrambles the gradient's signs: the `noise` control.
+  """
+
+  def information(seen: Observation) -> jax.Array:
+    return kernels.lib(seen.logits, seen.target, beta)  # Eq. 4
+
+  def paper_objective(seen: Observation) -> jax.Array:
+    sensitivity = fol_weight * seen.fol if fol_weight else 0.0  # Eq. 5
+    return sensitivity + (information(seen) if lib else 0.0)  # type: ignore[return-value]
+
+  # The defect monitor: agreement mining, then task-driven seed selection.
+  monitor = [_AGREEMENT] if agreement else []
+  if quality is not None:
+    monitor.append(_selection(quality, min_quality, drop, exponents))
+  rules = {"monitor": monitor, "class_change": [_CLASS_CHANGE]}
+  if record not in rules:
+    raise _errors.unknown("rule for recording", record, rules)
+
+  return fuzzing.Fuzzer(
+    needs_twin=True,
+    seed_attack=("bim",),
+    seed_filters=monitor,
+    mutator=fuzzing.ascend(
+      paper_objective if objective is None else objective,  # Eq. 6
+      steps=energy,
+      step_size=step_size,
+      rule=step_rule,
+      transform=_scramble if random_signs else None,
+    ),
+    case_filters=rules[record],
+    queue_filters=monitor,
+    feedback=fuzzing.best_of_lineage(lambda seen: seen.fol),
+    scores={"fol": lambda seen: seen.fol, "lib": information},
+    bounded=bounded,
+  )
+
+
+def _scramble(gradient: jax.Array, key: jax.Array) -> jax.Array:
+  return gradient * jax.random.rademacher(key, gradient.shape, gradient.dtype)
+
+
+def _selection(
+  quality: Quality | str,
+  minimum: float | None,
+  drop: float,
+  exponents: tuple[float, float, float],
+) -> fuzzing.Filter:
+  """The filter on an image's likeness to its origin (Eq. 7)."""
+  if not isinstance(exponents, list | tuple) or len(exponents) != 3:
+    raise _errors.InputError(f"exponents must be three numbers, not {exponents!r}.")
+  for exponent in exponents:
+    _errors.check_number("Each exponent", exponent, 0)
+  if minimum is not None:
+    _errors.check_number("min_quality", minimum, -1e30)
+
+  def ssim(image: jax.Array, origin: jax.Array) -> jax.Array:
+    return kernels.ssim(image, origin, exponents=exponents)
+
+  measure = (
+    quality
+    if callable(quality)
+    else _plugins.find("quality measure", str(quality), {"ssim": ssim})
+  )
+  return fuzzing.Filter(
+    "ssim" if quality == "ssim" else "quality",
+    lambda seen: measure(seen.image, seen.origin),
+    minimum=minimum or 0.0,
+    drop=drop if minimum is None else None,
+    remedy="""Lower its threshold with --fuzzer_args='{"min_quality": 0.3}', or turn """
+    """it off with '{"quality": null}'.""",
+  )

@@ -1,0 +1,63 @@
+"""The mutator that ascends an objective's gradient."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax import _errors, kernels
+from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.fuzzing._observation import Observation
+
+_RULES = ("steepest", "raw")
+
+
+def ascend(
+  objective: _parts.Objective,
+  *,
+  steps: int,
+  step_size: float,
+  rule: str = "steepest",
+  jitter: float = 0.5,
+  transform: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> _parts.Mutator:
+  """Successive steps up an objective; each iterate is a child.
+
+  Args:
+    objective: A scalar of one `Observation`.
+    steps: The steps in one visit.
+    step_size: See `rule`.
+    rule: "steepest" moves `step_size * eps` in the budget's norm (for Linf, along
+      the gradient's sign); "raw" moves `step_size` times the gradient.
+    jitter: Each step is scaled by a draw from U(1 - jitter, 1 + jitter).
+    transform: `(gradient, key) -> gradient`, applied first.
+  """
+  if rule not in _RULES:
+    raise _errors.unknown("step rule", rule, _RULES)
+  if not callable(objective):
+    raise _errors.InputError(f"An objective must be a function, not {objective!r}.")
+  _errors.check_number("step_size", step_size, 0)
+  _errors.check_number("jitter", jitter, 0, 1)
+
+  def step(parent: Observation, key: jax.Array) -> Observation:
+    def height(image: jax.Array) -> jax.Array:
+      value = objective(parent.replace(image=image))
+      if value is None or jnp.shape(value):
+        raise _errors.InputError(
+          f"An objective must return one number for one image, not {value!r}."
+        )
+      return value
+
+    size_key, transform_key = jax.random.split(key)
+    direction = jax.grad(height)(parent.image)
+    if transform:
+      direction = transform(direction, transform_key)
+    size = step_size * jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
+    if rule == "steepest":
+      direction = kernels.steepest(direction, parent.budget.norm)
+      size *= parent.budget.eps
+    # The step itself projects, if the fuzzer is bounded.
+    moved = kernels.mutate(parent.image, direction, size, parent.origin, None)
+    return parent.replace(image=moved)
+
+  return _parts.Mutator(step, children=steps)

@@ -1,0 +1,316 @@
+"""The one host loop: seeds in, a step on the device, cases and new entries out."""
+
+import collections
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import _errors, _progress, data, kernels, models
+from twinfuzz_jax.attacks import _driver, _names
+from twinfuzz_jax.fuzzing import _cases, _options, _parts, _queue, _seeds, _stats, _step
+from twinfuzz_jax.fuzzing._observation import Context, Observation
+from twinfuzz_jax.kernels import _chunks
+
+# Why the host turns down a child that passed every filter.
+REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
+_QUEUED_BATCHES = 8  # The queue's capacity; children that do not fit are not queued.
+_DRY_STEPS, _DRY_CYCLES = 10, 3  # It gives up after this long without a case.
+
+
+class Findings(NamedTuple):
+  """What `fuzz` returns."""
+
+  cases: _cases.Cases
+  stats: _stats.Stats
+
+
+def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
+  if context.vulnerable and context.resistant:
+    raise _errors.InputError("The subject is one twin; pass only the other.")
+  if fuzzer.needs_twin and not context.twin:
+    raise _errors.InputError(
+      "This fuzzer needs two models. Pass the subject's twin as `vulnerable` or "
+      "`resistant`; training.resistant_twin derives one."
+    )
+  for model in filter(None, (context.subject, context.twin)):
+    labels = np.zeros(0) if split.labels is None else split.labels
+    _driver.check_inputs(model, split.image_shape, labels)
+  for name in fuzzer.scores.keys() & {*_cases.COLUMNS, "twin_predictions"}:
+    raise _errors.InputError(f"A case already has {name!r}. Rename that score.")
+  host = (_step.UNMOVED, _step.UNDECIDED, REPEAT, SEED_LIMIT, CASE_LIMIT)
+  for name in _parts.filters_of(fuzzer).keys() & {*host, _seeds.MISCLASSIFIED}:
+    raise _errors.InputError(f"The name {name!r} is taken. Rename that filter.")
+
+
+class Campaign:
+  """A fuzzing run. Iterating runs it, and yields each step's `Cases`.
+
+  Nothing is kept of them, so memory does not grow; `stats` is always current.
+  The arguments are those of `fuzz`.
+  """
+
+  def __init__(
+    self,
+    fuzzer: _parts.Fuzzer,
+    subject: models.Classifier,
+    split: data.Split,
+    budget: kernels.Budget,
+    options: _options.Options | None = None,
+    *,
+    vulnerable: models.Classifier | None = None,
+    resistant: models.Classifier | None = None,
+    starts: np.ndarray | None = None,
+    prepared: Any = None,
+  ) -> None:
+    context = Context(subject, budget, vulnerable, resistant)
+    _check(fuzzer, context, split)
+    if starts is not None and starts.shape != (len(split), *split.image_shape):
+      raise _errors.InputError(
+        f"`starts` has shape {starts.shape}, but needs an image for each of {split}."
+      )
+    options = _options.with_defaults(options or _options.Options(), subject, len(split))
+    if prepared is None and fuzzer.prepare:
+      prepared = dict(fuzzer.prepare(subject, split, options.seed))
+    run_state = fuzzer.feedback.init_run(subject, prepared) if fuzzer.feedback else None
+    self._context = dataclasses.replace(
+      context, prepared=prepared, run_state=jax.tree.map(np.asarray, run_state)
+    )
+    self._fuzzer, self._options = fuzzer, options
+    self._size, self._chunk_size = options.batch_size or 1, options.chunk_size or 1
+    self.stats = _stats.Stats()
+
+    began = time.perf_counter()
+    seed_attack = options.seed_attack
+    if seed_attack is None:
+      seed_attack = _names.named(fuzzer.seed_attack, {})
+    self._seeds = _seeds.Seeds(
+      fuzzer, self._context, split, starts, seed_attack, options
+    )
+    self.stats.seed_seconds = time.perf_counter() - began
+
+    image, number = np.zeros(split.image_shape, np.float32), np.zeros((), np.int32)
+    self._entry_state, seed_state = jax.eval_shape(
+      lambda *fields: _step.initial_state(fuzzer, Observation(*fields)),
+      *(image, image, number, number, self._context),
+    )
+    entry = _queue.Entries(image, number, np.zeros((), bool), self._entry_state)
+    self._queue = _queue.Queue(entry, _QUEUED_BATCHES * self._size)
+    self._seed_state = _queue.rows_like(seed_state, self._seeds.capacity)
+    self._visited = np.zeros(self._seeds.capacity, bool)
+    self._found = np.zeros(self._seeds.capacity, np.int64)
+    self._seen, self._tally = _cases.Seen(), _stats.Tally(self.stats)
+    self._removed: collections.Counter[str] = collections.Counter()
+    self._dry_steps = self._dry_parents = 0
+
+  def __iter__(self) -> Iterator[_cases.Cases]:
+    stats, began = self.stats, time.perf_counter()
+    # A step of padding alone compiles, and gives an empty result its shapes.
+    nothing = self._parents(self._seed_entries(np.zeros(0, np.int32)), None)
+    none_found = self._collect(nothing, *self._run(nothing))
+    stats.compile_seconds = time.perf_counter() - began
+    yield none_found
+
+    began = time.perf_counter() - stats.seed_seconds
+    with _progress.bar("fuzzing", self._options.num_cases, "cases") as bar:
+      while not (reason := self._limit_reached() or self._refill()):
+        scheduler, seed = self._fuzzer.scheduler, self._options.seed
+        parents = self._parents(
+          *self._queue.ask(scheduler, self._size, stats.steps, seed)
+        )
+        outcome, places = self._run(parents)
+        stats.steps += 1
+        self._remember(parents, outcome, places)
+        cases = self._collect(parents, outcome, places)
+        bar.update(len(cases))
+        yield cases
+        stats.seconds = time.perf_counter() - began - stats.seed_seconds
+        self._tally.mark()
+    stats.stopped_by = reason
+    self._tally.close()
+
+  def _limit_reached(self) -> str:
+    stats, options = self.stats, self._options
+    spent = {
+      "num_cases": stats.cases,
+      "max_mutations": stats.mutations,
+      "max_seconds": stats.seconds,
+    }
+    for name, amount in spent.items():
+      if getattr(options, name) is not None and amount >= getattr(options, name):
+        return name
+    cycles = self._dry_parents / max(stats.seeds, 1)
+    dry = self._dry_steps >= _DRY_STEPS and cycles >= _DRY_CYCLES
+    return "no_new_cases" if dry and self._seeds.all_visited else ""
+
+  def _refill(self) -> str:
+    """Lets seeds into the queue; returns why it stays empty, if it does."""
+    stats, seeds, began = self.stats, self._seeds, time.perf_counter()
+    wanted = self._fuzzer.scheduler.intake(len(self._queue), self._size)
+    drawn = seeds.draw(max(wanted, 0), cycle=self._fuzzer.mutator is not None)
+    stats.seed_seconds += time.perf_counter() - began
+    stats.candidates, stats.seeds = seeds.candidates, seeds.count
+    stats.candidates_removed = dict(seeds.removed)
+    stats.thresholds = dict(seeds.thresholds)
+    self._queue.tell(self._seed_entries(drawn), stats.steps)
+    return "" if len(self._queue) else "exhausted" if seeds.count else "no_seeds"
+
+  def _seed_entries(self, ids: np.ndarray) -> _queue.Entries:
+    blank = _queue.rows_like(self._entry_state, len(ids))
+    return _queue.Entries(self._seeds.images[ids], ids, np.ones(len(ids), bool), blank)
+
+  def _parents(self, entries: _queue.Entries, energy: Any) -> _step.Parents:
+    ids, mutator, seeds = entries.seeds, self._fuzzer.mutator, self._seeds
+    most = mutator.children if mutator else 1
+    energy = np.clip(
+      np.broadcast_to(most if energy is None else energy, len(ids)), 1, most
+    )
+    left = (self._options.max_mutations or math.inf) - self.stats.mutations
+    energy = np.clip(left - (np.cumsum(energy) - energy), 0, energy).astype(np.int32)
+    origins = seeds.split[seeds.rows[ids]]
+    return _step.Parents(
+      images=entries.images,
+      origins=origins.images,
+      labels=origins.labels,
+      targets=seeds.targets[ids],
+      seeds=ids,
+      energy=energy,
+      is_seed=entries.is_seed,
+      is_first=~self._visited[ids],
+      entry_state=entries.state,
+      seed_state=_queue.select(self._seed_state, ids),
+    )
+
+  def _run(self, parents: _step.Parents) -> tuple[_step.Outcome, np.ndarray]:
+    """The step's outcome, and the row of it at which each parent lies."""
+    count, known = len(parents.seeds), self._seeds.thresholds
+    places = _chunks.spread(count, self._size, self._chunk_size)
+    batch, rows = _chunks.place((parents, np.arange(count)), places, self._size)
+    outcome = _step.step(
+      self._fuzzer,
+      self._chunk_size,
+      self._context,
+      {
+        name: np.float32(known.get(name, 0)) for name in _parts.filters_of(self._fuzzer)
+      },
+      batch,
+      np.uint32(self._options.seed),
+      np.uint32(self.stats.steps),
+      rows,
+    )
+    return jax.device_get(outcome), places
+
+  def _remember(
+    self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray
+  ) -> None:
+    """Keeps the feedback's state, and queues the children that it chose."""
+    self._context = dataclasses.replace(self._context, run_state=outcome.run_state)
+    live = np.flatnonzero(parents.energy)[::-1]
+    ids, last = np.unique(parents.seeds[live], return_index=True)
+    states = _queue.select(outcome.seed_state, places[live[last]])
+    _queue.assign(self._seed_state, ids, states)
+    self._visited[ids] = True
+    rows, children = np.nonzero(outcome.queue[places])
+    images, state = _queue.select(
+      (outcome.images, outcome.entry_state), (places[rows], children)
+    )
+    entries = _queue.Entries(
+      images, parents.seeds[rows], np.zeros(len(rows), bool), state
+    )
+    self.stats.queued += self._queue.tell(entries, self.stats.steps)
+
+  def _collect(
+    self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray
+  ) -> _cases.Cases:
+    """Counts the children, and returns those that are new cases within the limits."""
+    stats, seeds, hurdles = self.stats, self._seeds, _step.hurdles(self._fuzzer)
+    failed = outcome.failed[places]
+    real = np.arange(failed.shape[1]) < parents.energy[:, None]
+    stats.mutations += int(real.sum()) if self._fuzzer.mutator else 0
+    self._removed.update(
+      {n: int((failed[real] == i).sum()) for i, n in enumerate(hurdles)}
+    )
+
+    rows, children = np.nonzero(failed == len(hurdles))
+    passed = (places[rows], children)
+    images = outcome.images[passed]
+    kept = self._admit(_cases.hashes(images), parents.seeds[rows])
+    ids = parents.seeds[rows[kept]]
+    cases = _cases.from_arrays(
+      {name: column[passed][kept] for name, column in outcome.columns.items()}
+      | {
+        "images": images if len(kept) == len(images) else images[kept],
+        "labels": parents.labels[rows[kept]],
+        "origins": seeds.split.indices[seeds.rows[ids]],
+        "origin_predictions": seeds.origin_predictions[ids],
+        "origin_hashes": seeds.origin_hashes[ids],
+      }
+    )
+    self._tally.add(cases)
+    stats.mutants_removed = dict(self._removed)
+    self._dry_steps = 0 if len(cases) else self._dry_steps + 1
+    self._dry_parents = 0 if len(cases) else self._dry_parents + len(places)
+    return cases
+
+  def _admit(self, hashes: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """The positions of the children that repeat nothing and fit the limits."""
+    options = self._options
+    kept = np.flatnonzero(self._seen.add(hashes))
+    self._removed[REPEAT] += len(ids) - len(kept)
+    if options.cases_per_seed:
+      kept = kept[np.argsort(ids[kept], kind="stable")]
+      earlier = np.arange(len(kept)) - np.searchsorted(ids[kept], ids[kept])
+      fits = self._found[ids[kept]] + earlier < options.cases_per_seed
+      self._removed[SEED_LIMIT] += int((~fits).sum())
+      kept = np.sort(kept[fits])
+      np.add.at(self._found, ids[kept], 1)
+      self._seeds.finished[ids] = self._found[ids] >= options.cases_per_seed
+      self._queue.drop_lineages(self._seeds.finished)
+    if options.num_cases:
+      kept, spare = np.split(kept, [options.num_cases - self.stats.cases])
+      self._removed[CASE_LIMIT] += len(spare)
+    return kept
+
+
+def fuzz(
+  fuzzer: _parts.Fuzzer,
+  subject: models.Classifier,
+  split: data.Split,
+  budget: kernels.Budget,
+  options: _options.Options | None = None,
+  *,
+  vulnerable: models.Classifier | None = None,
+  resistant: models.Classifier | None = None,
+  starts: np.ndarray | None = None,
+  prepared: Any = None,
+) -> Findings:
+  """Fuzzes a model and returns all cases in memory. `Campaign` streams them.
+
+  Args:
+    fuzzer: The method.
+    subject: The model under test.
+    split: The clean images to start from. Without labels, the subject's
+      predictions stand in.
+    budget: The ball around each clean image.
+    options: The pool, limits and sizes.
+    vulnerable: The subject's weaker twin, on which candidates are made.
+    resistant: Or its stronger twin, which then guides mutation.
+    starts: Candidates in place of attacks' outcomes, one for each row of `split`.
+    prepared: What `fuzzer.prepare` returned earlier; by default it is called.
+  """
+  campaign = Campaign(
+    fuzzer,
+    subject,
+    split,
+    budget,
+    options,
+    vulnerable=vulnerable,
+    resistant=resistant,
+    starts=starts,
+    prepared=prepared,
+  )
+  return Findings(_cases.join(list(campaign)), campaign.stats)

@@ -1,0 +1,56 @@
+"""A fuzzing run's pool, limits and sizes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+
+from twinfuzz_jax import _errors, attacks, models
+
+_MUTATIONS_PER_CASE = 200
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+  """How to fuzz. It stops at the first limit, or once it finds nothing new.
+
+  With no limit given, `num_cases` is a tenth of the images to start from.
+  """
+
+  num_cases: int | None = None
+  max_mutations: int | None = None  # By default 200 for each case wanted.
+  max_seconds: float | None = None  # Not counting compilation and seed making.
+  # What makes the candidates; empty for clean images; by default the fuzzer's own.
+  seed_attack: Sequence[attacks.Attack] | None = None
+  num_seeds: int | None = None  # Start from the first so many images only.
+  correct_only: bool = False  # Leave out images that the subject gets wrong.
+  cases_per_seed: int | None = None
+  batch_size: int | None = None  # Parents per step; by default from the model.
+  chunk_size: int | None = None  # Parents per device at once; likewise.
+  seed: int = 0
+
+  def __post_init__(self) -> None:
+    counts = ("num_cases", "max_mutations", "num_seeds", "cases_per_seed")
+    for name in (*counts, "batch_size", "chunk_size", "max_seconds"):
+      if (value := getattr(self, name)) is not None:
+        whole = name != "max_seconds"
+        _errors.check_number(name, value, int(whole), whole=whole)
+
+
+def with_defaults(options: Options, subject: models.Classifier, images: int) -> Options:
+  """Fills in the limits and sizes that were left open."""
+  cases = options.num_cases
+  if (cases, options.max_mutations, options.max_seconds) == (None, None, None):
+    cases = max(images // 10, 1)
+  # A step of a second or so on a CPU; and few cases need few seeds.
+  work = 2e9 if jax.default_backend() == "cpu" else 2e11
+  wanted = min(work / max(subject.multiply_adds, 1), 2 * (cases or math.inf) - 1, 2048)
+  batch_size = 2 ** int(math.log2(max(wanted, 16)))
+  return dataclasses.replace(
+    options,
+    num_cases=cases,
+    max_mutations=options.max_mutations or (cases and cases * _MUTATIONS_PER_CASE),
+    batch_size=options.batch_size or batch_size,
+    chunk_size=options.chunk_size or subject.chunk_size,
+  )

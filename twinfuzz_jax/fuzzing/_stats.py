@@ -1,0 +1,69 @@
+"""The running account of a fuzzing run."""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+from twinfuzz_jax.fuzzing import _cases
+
+_MAX_POINTS = 400
+
+
+@dataclasses.dataclass
+class Stats:
+  """What a run did. Counts never include padding."""
+
+  candidates: int = 0
+  seeds: int = 0
+  steps: int = 0
+  mutations: int = 0
+  queued: int = 0  # Children that joined the queue.
+  cases: int = 0
+  faults: int = 0  # Cases that the subject gets wrong.
+  new_faults: int = 0  # Faults whose origin it gets right.
+  origins_broken: int = 0  # Distinct origins of the new faults.
+  seconds: float = 0.0  # The loop, host work included, without the next two.
+  seed_seconds: float = 0.0
+  compile_seconds: float = 0.0
+  stopped_by: str = ""  # A limit's name, "no_seeds", "exhausted" or "no_new_cases".
+  thresholds: dict[str, float] = dataclasses.field(default_factory=dict)
+  # How many each filter removed, in the order in which they apply.
+  candidates_removed: dict[str, int] = dataclasses.field(default_factory=dict)
+  mutants_removed: dict[str, int] = dataclasses.field(default_factory=dict)
+  # (label, prediction, new faults), most frequent first.
+  confusions: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
+  # (seconds, mutations, cases, faults, origins_broken) after each step, or a sample.
+  timeline: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
+
+
+class Tally:
+  """Adds each step's cases to `Stats`, in memory that does not grow with them."""
+
+  def __init__(self, stats: Stats) -> None:
+    self._stats = stats
+    self._broken: set[int] = set()
+    self._pairs: collections.Counter[tuple[int, int]] = collections.Counter()
+    self._stride = 1
+
+  def add(self, cases: _cases.Cases) -> None:
+    stats, new = self._stats, cases.new_faults
+    self._broken.update(cases.origins[new].tolist())
+    pairs = np.stack([cases.labels[new], cases.predictions[new]], 1).tolist()
+    self._pairs.update(map(tuple, pairs))
+    stats.cases += len(cases)
+    stats.faults += int(cases.faults.sum())
+    stats.new_faults += int(new.sum())
+    stats.origins_broken = len(self._broken)
+
+  def mark(self) -> None:
+    """Adds the present to the timeline."""
+    s = self._stats
+    if s.timeline and (s.steps - 1) % self._stride:
+      s.timeline.pop()  # It stood only for being the latest.
+    s.timeline.append((s.seconds, s.mutations, s.cases, s.faults, s.origins_broken))
+    if len(s.timeline) == _MAX_POINTS and s.steps % self._stride == 0:
+      s.timeline, self._stride = s.timeline[1::2], 2 * self._stride
+
+  def close(self) -> None:
+    self._stats.confusions = [(*pair, n) for pair, n in self._pairs.most_common()]
