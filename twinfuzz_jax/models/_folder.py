@@ -57,6 +57,8 @@ def save(
   empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
   if not (empty or (path / DESCRIPTION).exists()):
     raise _errors.InputError(f"{path} exists and is not a model. Choose another path.")
+  if classifier.source_format == "hub":
+    classifier = importer("hub").synced(classifier)
   with _files.atomic(path) as folder:
     folder.mkdir()
     source = classifier.network.save(folder, classifier.params, classifier.state)
@@ -124,8 +126,10 @@ def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Clas
       groups["params"],
       groups["state"],
       _network(folder, description, define),
-      *(tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")),
-      _resize.Resize(**description["resize"]),
+      resize=_resize.Resize(**description["resize"]),
+      **{
+        k: tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")
+      },
     )
     image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
     jax.eval_shape(type(classifier).__call__, classifier, image)
@@ -144,9 +148,9 @@ def _structure(classifier: _classifier.Classifier) -> str:
   if digest := getattr(network, "digest", None):
     return digest
   image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
-  trace = jax.make_jaxpr(lambda *args: network.apply(*args, None).logits)
+  trace = jax.make_jaxpr(lambda *args: network.apply(*args).logits)
   with jax.default_matmul_precision("highest"):
-    return _rewrite.digest(trace(classifier.params, classifier.state, image))
+    return _rewrite.digest(trace(classifier.params, classifier.state, image, None))
 
 
 def fingerprint(classifier: _classifier.Classifier) -> str:

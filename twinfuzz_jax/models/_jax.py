@@ -71,7 +71,7 @@ class _Function:
 class _Nnx(_Function):
   def __init__(self, module: nnx.Module, definition: str | None) -> None:
     super().__init__(nnx.clone(module), definition)
-    parts = nnx.split(self.model, nnx.Param, nnx.RngState, ...)
+    parts: Any = nnx.split(self.model, nnx.Param, nnx.RngState, ...)
     self.graph, self.params, self.rngs, self.rest = parts
 
   def weights(self) -> tuple[Arrays, Arrays]:
@@ -150,7 +150,7 @@ def source(model: Any, definition: str | None) -> _traced.Source:
       )
     case linen.Module():
       return _Linen(*model.unbind(), definition)
-    case Callable() if not isinstance(model, type):  # type: ignore[misc]
+    case Callable() if not isinstance(model, type):
       return _Function(model, definition)
   raise _errors.InputError(
     f"{definition or 'The model'} gives a {type(model).__name__}. It must give a Flax "

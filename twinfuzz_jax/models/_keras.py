@@ -45,6 +45,7 @@ def _image_layout(
       f"The Keras model has {len(inputs)} inputs. It must take images alone."
     )
   own = tuple(inputs[0].shape[1:]) if inputs else (None,) * 3
+  shape: tuple[Any, ...]
   convert: Callable[[jax.Array], jax.Array] = jnp.asarray
   if len(own) == 3 and own[0] in (1, 3) and own[2] not in (1, 2, 3, 4):
     shape, convert = (*own[1:], own[0]), lambda x: x.transpose(0, 3, 1, 2)
@@ -123,18 +124,24 @@ class _Keras:
     """Notes the output of each layer that is called, at any depth."""
     records: _traced.Records = []
     names: set[str] = set()
+    callers: list[str] = []
 
-    def spy(layer: Any, kind: str, call: Any, *args: Any, **keywords: Any) -> Any:
-      count = len(records)
+    def spy(layer: Any, call: Any, *args: Any, **keywords: Any) -> Any:
+      count, name = len(records), layer.name
+      if callers:  # A layer's parts are numbered anew each time it is built.
+        name = f"{callers[-1]}/{re.sub(r'_[0-9]+$', '', name)}"
+      callers.append(name)
       value = output = call(*args, **keywords)
+      callers.pop()
       is_block = len(records) > count and records[-1][1] is output
       if isinstance(value, jax.Array) and value.ndim > 1 and len(value) == batch:
         if self._channels_first(layer, value):
           value = jnp.moveaxis(value, 1, -1)
-        name = layer.name if layer.name not in names else f"{layer.name}:{len(records)}"
+        if name in names:
+          name = f"{name}:{len(records)}"
         if not is_block:
           names.add(name)
-          records.append((self._row(layer, name, kind, value.shape[1:]), value))
+          records.append((self._row(layer, name, value.shape[1:]), value))
       return output
 
     layers = [
@@ -149,7 +156,7 @@ class _Keras:
           stack.callback(attributes.update, call=layer.call)
         else:
           stack.callback(attributes.pop, "call")
-        attributes["call"] = functools.partial(spy, layer, _kind(layer), layer.call)
+        attributes["call"] = functools.partial(spy, layer, layer.call)
       yield records
 
   def _channels_first(self, layer: Any, value: jax.Array) -> bool:
@@ -160,7 +167,7 @@ class _Keras:
     formats = (getattr(x, "data_format", None) for x in self.model.layers)
     return "channels_first" in formats
 
-  def _row(self, layer: Any, name: str, kind: str, shape: Shape) -> Layer:
+  def _row(self, layer: Any, name: str, shape: Shape) -> Layer:
     def key(*attributes: str) -> list[str]:
       found = (id(getattr(layer, attribute, None)) for attribute in attributes)
       return [self.keys[i] for i in found if i in self.trainable][:1]
@@ -168,7 +175,7 @@ class _Keras:
     kernel = key("pointwise_kernel", "kernel", "gamma")
     weights = (*kernel, *key("bias", "beta")) if kernel else ()
     by_input = re.search("^Depthwise|Transpose$", type(layer).__name__)
-    return Layer(name, kind, shape, weights, -2 if by_input else -1)
+    return Layer(name, _kind(layer) or "other", shape, weights, -2 if by_input else -1)
 
   def save(self, folder: pathlib.Path, params: Arrays, state: Arrays) -> dict[str, Any]:
     arrays, path = params | state, folder / self.stored["file"]

@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax.models import _keras_2
 
 # Layers whose saved form is code, or names code to load.
 _CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer"}
@@ -55,6 +57,10 @@ def _h5py() -> Any:
   return _plugins.optional("h5py", "A Keras model", "keras>=3.16")
 
 
+def _text(attribute: str | bytes) -> str:
+  return attribute.decode() if isinstance(attribute, bytes) else attribute
+
+
 def objects(config: Any) -> Iterator[dict[str, Any]]:
   """Every layer, function or other object in a model's configuration."""
   if isinstance(config, dict):
@@ -91,19 +97,6 @@ def _refuse_code(config: Any, path: pathlib.Path) -> None:
     )
 
 
-def _from_keras_2(config: Any) -> None:
-  """Drops the settings that Keras 2 wrote without using, which Keras 3 rejects."""
-  kernel = ["groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint"]
-  unused = {
-    "DepthwiseConv2D": kernel,
-    "SeparableConv2D": kernel,
-    "Conv2DTranspose": ["groups"],
-  }
-  for item in objects(config):
-    for key in unused.get(item["class_name"], []):
-      item["config"].pop(key, None)
-
-
 def read(path: pathlib.Path) -> tuple[Any, bytes | None]:
   """The model in a file, and the file itself if it is HDF5."""
   keras, h5py = library(), _h5py()
@@ -118,17 +111,19 @@ def read(path: pathlib.Path) -> tuple[Any, bytes | None]:
           if "model_config" not in file.attrs:
             raise _errors.InputError(f"{path} holds weights but no network. {_REMEDY}")
           config = json.loads(file.attrs["model_config"])
-          _from_keras_2(config)
-          file.attrs["model_config"] = json.dumps(config)
+          _refuse_code(config, path)
+          if _text(file.attrs.get("keras_version", "")).startswith("2."):
+            _keras_2.upgrade(list(objects(config)))
+            file.attrs["model_config"] = json.dumps(config)
       else:
         with zipfile.ZipFile(path) as archive:
           if "config.json" not in archive.namelist():
             raise ValueError("no config.json")
-          config = json.loads(archive.read("config.json"))
+          _refuse_code(json.loads(archive.read("config.json")), path)
         copy.symlink_to(path.resolve())
-    _refuse_code(config, path)
     try:
-      return keras.saving.load_model(copy, compile=False, safe_mode=True), original
+      with warnings.catch_warnings(action="ignore"):  # Advice for the file's author.
+        return keras.saving.load_model(copy, compile=False, safe_mode=True), original
     except Exception as error:
       raise _unreadable(path, error) from error
 
@@ -139,6 +134,7 @@ def _unreadable(path: pathlib.Path, error: BaseException) -> _errors.InputError:
   reason = " ".join(str(error).split()).partition(". ")[0][:300]
   return _errors.InputError(
     f"Keras cannot open {path} ({reason}). If the file is damaged, copy it again. If "
+    'Keras 2 wrote it as .keras, save it there with model.save("model.h5"). If '
     f"it has custom or TensorFlow layers: {_REMEDY[0].lower()}{_REMEDY[1:]}"
   )
 
@@ -152,7 +148,7 @@ def write_h5(
     # A long list is stored in numbered parts.
     parts = [attribute, *(f"{attribute}{i}" for i in range(len(group.attrs)))]
     found = (name for part in parts for name in group.attrs.get(part, ()))
-    return [n.decode() if isinstance(n, bytes) else n for n in found]
+    return list(map(_text, found))
 
   buffer = io.BytesIO(original)
   with _h5py().File(buffer, "r+") as file:

@@ -106,7 +106,9 @@ def _behind_activation(jaxpr: core.Jaxpr, output: Any) -> Any:
     logits = sigmoid[0]
   elif ratio := operands(output, "div"):
     powers, total = operands(ratio[0], "exp"), operands(ratio[1], "reduce_sum")
-    per_image = ratio[1].aval.size == output.aval.shape[0]
+    batch, classes = output.aval.shape
+    sums = ratio[1].aval
+    per_image = classes > 1 and sums.shape[:1] == (sums.size,) == (batch,)
     if powers and total and per_image and operands(total[0], "exp") == powers:
       shift = operands(powers[0], "sub")
       logits = shift[0] if shift and shift[1].aval == ratio[1].aval else powers[0]
@@ -199,7 +201,7 @@ def classifier(source: Source, input_shape: Sequence[int]) -> _classifier.Classi
   with jax.default_matmul_precision("highest"):
     try:
       jax.eval_shape(
-        lambda *args: seen.extend(_run(source, *args, None)[1:]), params, state, images
+        lambda *args: seen.extend(_run(source, *args)[1:]), params, state, images, None
       )
     except _errors.InputError:
       raise
