@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from zoo_references import assert_close, images_for, library, torch_logits
 
-from twinfuzz_jax import _errors, models
+from twinfuzz_jax import _errors, data, fuzzers, fuzzing, kernels, models, training
 from twinfuzz_jax.models import _blocks, _builtin, _finetune, _vit
 
 slow = pytest.mark.slow
@@ -264,3 +264,35 @@ def test_impossible_fine_tuning_is_refused(lenet):
 def test_impossible_models_are_refused(architecture, shape, message):
   with pytest.raises(_errors.InputError, match=message):
     models.create(architecture, shape, 2)
+
+
+def cases_of_small_models():
+  """Each architecture once, alternately on grey and on colour images."""
+  for i, architecture in enumerate(models.ARCHITECTURES):
+    shape = (32, 32, 3) if i % 2 else (28, 28, 1)
+    marks = () if architecture == "lenet1" else slow
+    yield pytest.param(architecture, shape, marks=marks, id=architecture)
+
+
+@pytest.mark.parametrize(("architecture", "shape"), list(cases_of_small_models()))
+def test_every_architecture_trains_and_is_fuzzed(architecture, shape):
+  fresh = models.create(architecture, shape, 3)
+  images = images_for(fresh)
+  split = data.from_arrays(images, np.array([0, 1]))
+  trained = training.train(fresh, split, training.Recipe(epochs=1, learning_rate=1e-5))
+  assert all(np.isfinite(a).all() for a in jax.tree.leaves(trained))
+  kernels_and_statistics = [k for k in fresh.params if "kernel" in k] + [*fresh.state]
+  before, after = (model.params | model.state for model in (fresh, trained))
+  assert not [k for k in kernels_and_statistics if np.array_equal(before[k], after[k])]
+
+  # Unfiltered, so that every mutant is a case. The objective is of second order.
+  fuzzer = fuzzers.twinfuzz(agreement=False, quality=None, energy=1)
+  options = fuzzing.Options(seed_attack=(), max_mutations=2, batch_size=2)
+  budget = kernels.Budget(0.1)
+  cases, stats = fuzzing.fuzz(fuzzer, trained, split, budget, options, vulnerable=fresh)
+  assert stats.mutations == len(cases) == 2
+  moved = np.abs(cases.images - images[cases.origins]).max((1, 2, 3))
+  assert moved.min() > 0
+  assert moved.max() <= 0.1 + 1e-6
+  assert np.isfinite(cases.scores["fol"]).all()
+  jax.clear_caches()  # The compiled steps are large.

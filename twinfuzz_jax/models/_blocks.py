@@ -104,3 +104,14 @@ class ConvNorm(nnx.Module):
 
   def relu(self, x: jax.Array, run: Pass) -> jax.Array:
     return run.record("activation", nnx.relu(self(x, run)))
+
+
+class NormRelu(nnx.Module):
+  """Batch normalisation, then ReLU."""
+
+  def __init__(self, channels: int, rngs: nnx.Rngs) -> None:
+    self.norm = nnx.BatchNorm(channels, momentum=0.9, rngs=rngs)
+
+  def __call__(self, x: jax.Array, run: Pass) -> jax.Array:
+    x = self.norm(x, use_running_average=not run.training)
+    return run.record("activation", nnx.relu(run.record("norm", x, self.norm)))

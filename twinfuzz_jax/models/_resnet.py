@@ -69,21 +69,12 @@ class Bottleneck(nnx.Module):
     return run.record("merge", nnx.relu(x + y))
 
 
-class NormRelu(nnx.Module):
-  def __init__(self, channels: int, rngs: nnx.Rngs) -> None:
-    self.norm = nnx.BatchNorm(channels, momentum=0.9, rngs=rngs)
-
-  def __call__(self, x: jax.Array, run: _blocks.Pass) -> jax.Array:
-    x = self.norm(x, use_running_average=not run.training)
-    return run.record("activation", nnx.relu(run.record("norm", x, self.norm)))
-
-
 class PreActivation(nnx.Module):
   """The bottleneck of version 2: norm and ReLU come before each convolution."""
 
   def __init__(self, channels: int, filters: int, stride: int, rngs: nnx.Rngs) -> None:
     narrow = filters // 4
-    self.before = NormRelu(channels, rngs)
+    self.before = _blocks.NormRelu(channels, rngs)
     self.first = _blocks.ConvNorm(channels, narrow, 1, rngs=rngs)
     self.second = _blocks.ConvNorm(
       narrow, narrow, 3, stride=stride, padding=_ONE_PIXEL, rngs=rngs
@@ -134,7 +125,7 @@ class ResNet(nnx.Module):
       rest = [block(filters, filters, 1, rngs) for _ in range(depth - 1)]
       self.stages.append(nnx.List([first, *rest]))
       channels = filters
-    self.last = NormRelu(channels, rngs) if block is PreActivation else None
+    self.last = _blocks.NormRelu(channels, rngs) if block is PreActivation else None
     self.head = nnx.Linear(channels, num_classes, rngs=rngs)
 
   def __call__(self, x: jax.Array, run: _blocks.Pass) -> jax.Array:

@@ -12,8 +12,8 @@ _HIDDEN = 4096
 class VGG(nnx.Module):
   """Five stages of 3x3 convolutions and a pooling, then three dense layers.
 
-  The `small` form adds BatchNorm, as is usual for training on CIFAR-10. Pooling
-  rounds odd sizes up, so that 28 pixels survive five halvings.
+  The `small` form adds BatchNorm to every hidden layer, as is usual on CIFAR-10.
+  Pooling rounds odd sizes up, so that 28 pixels survive five halvings.
   """
 
   def __init__(
@@ -35,6 +35,9 @@ class VGG(nnx.Module):
     self.hidden = nnx.List(
       nnx.Linear(n, _HIDDEN, rngs=rngs) for n in (height * width * channels, _HIDDEN)
     )
+    self.norms = nnx.List(
+      _blocks.NormRelu(_HIDDEN, rngs) for _ in range(2 if small else 0)
+    )
     self.head = nnx.Linear(_HIDDEN, num_classes, rngs=rngs)
 
   def __call__(self, x: jax.Array, run: _blocks.Pass) -> jax.Array:
@@ -46,6 +49,10 @@ class VGG(nnx.Module):
           x = run.record("conv", nnx.relu(conv(x)), conv)
       x = run.record("pool", _ops.max_pool(x, (2, 2), (2, 2), "SAME"))
     x = jax.lax.collapse(x, 1)
-    for dense in self.hidden:
-      x = run.dropout(run.record("dense", nnx.relu(dense(x)), dense), 0.5)
+    for i, dense in enumerate(self.hidden):
+      if self.norms:
+        x = self.norms[i](run.record("dense", dense(x), dense), run)
+      else:
+        x = run.record("dense", nnx.relu(dense(x)), dense)
+      x = run.dropout(x, 0.5)
     return run.record("dense", self.head(x), self.head)
