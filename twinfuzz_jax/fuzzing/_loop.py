@@ -35,7 +35,7 @@ def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
   if fuzzer.needs_twin and not context.twin:
     raise _errors.InputError(
       "This fuzzer needs two models. Pass the subject's twin as `vulnerable` or "
-      "`resistant`; training.resistant_twin derives one."
+      "`resistant`; training.adversarial_examples helps derive one."
     )
   for model in filter(None, (context.subject, context.twin)):
     labels = np.zeros(0) if split.labels is None else split.labels
@@ -110,7 +110,7 @@ class Campaign:
   def __iter__(self) -> Iterator[_cases.Cases]:
     stats, began = self.stats, time.perf_counter()
     # A step of padding alone compiles, and gives an empty result its shapes.
-    nothing = self._parents(self._seed_entries(np.zeros(0, np.int32)), None)
+    nothing = self._no_parents()
     none_found = self._collect(nothing, *self._run(nothing))
     stats.compile_seconds = time.perf_counter() - began
     yield none_found
@@ -185,24 +185,28 @@ class Campaign:
       seed_state=_queue.select(self._seed_state, ids),
     )
 
-  def _run(self, parents: _step.Parents) -> tuple[_step.Outcome, np.ndarray]:
-    """The step's outcome, and the row of it at which each parent lies."""
+  def trace(self) -> None:
+    """Traces the parts without running them, which shows their mistakes."""
+    _step.step.trace(*self._arguments(self._no_parents())[0])
+
+  def _no_parents(self) -> _step.Parents:
+    return self._parents(self._seed_entries(np.zeros(0, np.int32)), None)
+
+  def _arguments(self, parents: _step.Parents) -> tuple[tuple[Any, ...], np.ndarray]:
+    """The step's arguments, and the row of its batch at which each parent lies."""
     count, known = len(parents.seeds), self._seeds.thresholds
     places = _chunks.spread(count, self._size, self._chunk_size)
     batch, rows = _chunks.place((parents, np.arange(count)), places, self._size)
-    outcome = _step.step(
-      self._fuzzer,
-      self._chunk_size,
-      self._context,
-      {
-        name: np.float32(known.get(name, 0)) for name in _parts.filters_of(self._fuzzer)
-      },
-      batch,
-      np.uint32(self._options.seed),
-      np.uint32(self.stats.steps),
-      rows,
-    )
-    return jax.device_get(outcome), places
+    thresholds = {
+      n: np.float32(known.get(n, 0)) for n in _parts.filters_of(self._fuzzer)
+    }
+    numbers = (np.uint32(self._options.seed), np.uint32(self.stats.steps), rows)
+    static = (self._fuzzer, self._chunk_size)
+    return (*static, self._context, thresholds, batch, *numbers), places
+
+  def _run(self, parents: _step.Parents) -> tuple[_step.Outcome, np.ndarray]:
+    arguments, places = self._arguments(parents)
+    return jax.device_get(_step.step(*arguments)), places
 
   def _remember(
     self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray

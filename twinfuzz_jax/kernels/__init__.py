@@ -4,7 +4,14 @@ Images are `[B, H, W, C]` floats in [0, 1]; every kernel but the convolutions
 also takes a single `[H, W, C]` example. Norms and means are per image.
 """
 
-from twinfuzz_jax.kernels._budget import Budget, distance, mutate, project, steepest
+from twinfuzz_jax.kernels._budget import (
+  Budget,
+  distance,
+  mutate,
+  project,
+  steepest,
+  to_bytes,
+)
 from twinfuzz_jax.kernels._chunks import use_all_cores
 from twinfuzz_jax.kernels._conv import conv
 from twinfuzz_jax.kernels._conv_pool import conv_relu_pool
@@ -35,5 +42,6 @@ __all__ = [
   "project",
   "ssim",
   "steepest",
+  "to_bytes",
   "use_all_cores",
 ]

@@ -108,3 +108,22 @@ def mutate(
   check_images(images, directions)
   moved = images + jnp.asarray(sizes)[..., None, None, None] * finite(directions)
   return jnp.clip(moved, 0, 1) if budget is None else project(moved, origins, budget)
+
+
+def to_bytes(images: jax.Array, origins: jax.Array, budget: Budget | None) -> jax.Array:
+  """Rounds to uint8: to the nearest level, or towards the origin to stay in budget.
+
+  The result is within the budget wherever the origin is itself 8-bit.
+  """
+  check_images(images, origins)
+  levels, home = images * 255, origins * 255
+  nearest = jnp.round(levels)
+  if budget is None:
+    return nearest.astype(jnp.uint8)
+  slack = 1e-3  # Of a level: 8/255 in float32 is not exactly eight levels.
+  offset = nearest - home
+  size = (
+    abs(offset) if budget.norm == "linf" else length(offset, "l2")[..., *[None] * 3]
+  )
+  inward = jnp.where(levels > home, jnp.floor(levels + slack), jnp.ceil(levels - slack))
+  return jnp.where(size <= budget.eps * 255 + slack, nearest, inward).astype(jnp.uint8)

@@ -1,6 +1,6 @@
 """Ordinary training, and the adversarial pre-training of the resistant twin."""
 
+from twinfuzz_jax.training._examples import adversarial_examples
 from twinfuzz_jax.training._loop import Recipe, train
-from twinfuzz_jax.training._twin import resistant_twin
 
-__all__ = ["Recipe", "resistant_twin", "train"]
+__all__ = ["Recipe", "adversarial_examples", "train"]

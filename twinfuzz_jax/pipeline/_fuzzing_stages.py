@@ -1,0 +1,172 @@
+"""The stages that find cases and export them."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from twinfuzz_jax import _errors, _files, _plugins, data, evaluation, fuzzing, kernels
+from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.pipeline import _facts, _training_stages
+from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
+from twinfuzz_jax.report import _gallery
+from twinfuzz_jax.store import _cases, _faults, _workdir
+
+GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared.npz"
+_METHOD = ("vulnerable", "fuzzer", "fuzzer_args", "seed_split")
+_POOL = ("seed_attack", "attack_args", "seed_cases", "num_seeds", "correct_only")
+_LIMITS = ("num_cases", "max_seconds", "max_mutations", "cases_per_seed", "batch_size")
+_EXPORT_BLOCK = 256
+
+
+def _seed_rows(job: Job) -> np.ndarray:
+  """For each of --seed_cases, its origin's position in the seed split, or -1."""
+  s, inputs = job.settings, job.inputs
+  rows = inputs.seed_cases.rows_in(inputs.stored_split(s.seed_split))
+  if len(rows) and rows.max() < 0:
+    raise _errors.InputError(
+      f"No origin of {s.seed_cases} lies in the {s.seed_split} split of this data. Give "
+      "the --dataset and --seed_split that the cases were made from."
+    )
+  return rows
+
+
+def _pool(job: Job) -> tuple[data.Split, np.ndarray | None]:
+  """The clean images to start from, and any stored candidates for them."""
+  split = job.inputs.split(job.settings.seed_split)
+  if not job.settings.seed_cases:
+    return split, None
+  rows, images = _seed_rows(job), job.inputs.seed_cases.split.stored.pixels
+  return split[rows[rows >= 0]], images if (rows >= 0).all() else images[rows >= 0]
+
+
+def _try_plug_in(job: Job) -> None:
+  """Traces a user's fuzzer, so that its mistakes show before any training."""
+  inputs, model = job.inputs, job.inputs.model
+  if _plugins.is_reference(job.settings.fuzzer) and not inputs.fuzzer.prepare:
+    one = inputs.dataset.train[:1].with_labels(np.zeros(1))
+    twin = model if inputs.fuzzer.needs_twin or job.has(VULNERABLE) else None
+    options = dataclasses.replace(inputs.options, correct_only=False)
+    fuzzing.Campaign(
+      inputs.fuzzer, model, one, inputs.budget, options, vulnerable=twin
+    ).trace()
+
+
+def _fuzz(job: Job, subject: str, twins: dict[str, str]) -> dict[str, Any]:
+  inputs, fuzzer, model = job.inputs, job.inputs.fuzzer, job.model(subject)
+  split, starts = _pool(job)
+  campaign = fuzzing.Campaign(
+    *(fuzzer, model, split, inputs.budget, inputs.options),
+    **{role: job.model(name) for role, name in twins.items()},
+    starts=starts,
+    prepared=_files.read_arrays(job.path(_PREPARED)) if fuzzer.prepare else None,
+  )
+  gallery, write_seconds = _gallery.Picker(split), 0.0
+  with (
+    _cases.writer(job.path(_workdir.CASES)) as add_cases,
+    _faults.writer(
+      job.path(_workdir.FAULTS), model.class_names, split.stored.names
+    ) as add_faults,
+  ):
+    for cases in campaign:
+      began = time.perf_counter()
+      add_cases(cases.arrays())
+      add_faults(cases)
+      gallery.add(cases)
+      write_seconds += time.perf_counter() - began
+  with _files.atomic(job.path(GALLERY)) as partial:
+    np.savez(partial, allow_pickle=False, **gallery.arrays())
+  return dataclasses.asdict(campaign.stats) | {
+    "write_seconds": write_seconds,  # A part of `seconds`.
+    "fuzzer": job.settings.fuzzer,
+    "subject": subject,
+    "seed_split": job.settings.seed_split,
+    "seed_attack": _facts.of_attacks(inputs.seed_attack),
+    "bounded": fuzzer.bounded,
+    "remedies": {name: f.remedy for name, f in _parts.filters_of(fuzzer).items()},
+  }
+
+
+def _prepare(job: Job, subject: str) -> dict[str, Any]:
+  assert job.inputs.fuzzer.prepare
+  split = job.inputs.split(job.settings.seed_split)
+  arrays = job.inputs.fuzzer.prepare(job.model(subject), split, job.settings.seed)
+  with _files.atomic(job.path(_PREPARED)) as partial:
+    np.savez(partial, allow_pickle=False, **arrays)
+  return {}
+
+
+def _export(job: Job, subject: str) -> dict[str, Any]:
+  """Saves, as `faults/CASE.png`, the faults that are still faults in 8 bits."""
+  s, budget = job.settings, job.inputs.budget
+  cases = _files.read_arrays(job.path(_workdir.CASES))
+  pixels = job.inputs.stored_split(s.seed_split).stored
+  bounded = job.workdir.stages["fuzz"].result["bounded"]
+  labels = cases["labels"]
+  faults = np.flatnonzero(cases["predictions"] != labels)
+  old = cases["origin_predictions"][faults] != labels[faults]
+  chosen, survived = faults[np.argsort(old, kind="stable")][: s.export_faults], 0
+  with _files.atomic(job.path(_workdir.PICTURES)) as folder:
+    folder.mkdir()
+    for start in range(0, len(chosen), _EXPORT_BLOCK):
+      rows = chosen[start : start + _EXPORT_BLOCK]
+      origins: Any = data.Split(pixels, cases["origins"][rows], None).images
+      images: Any = cases["images"][rows]
+      rounded = np.asarray(
+        kernels.to_bytes(images, origins, budget if bounded else None)
+      )
+      floats: Any = rounded / np.float32(255)
+      wrong = evaluation.predict(job.model(subject), floats, chunk_size=s.chunk_size)
+      keep = wrong != labels[rows]
+      if bounded:
+        keep &= (
+          np.asarray(kernels.distance(floats, origins, budget.norm))
+          <= budget.eps + 1e-5
+        )
+      for row, image in zip(rows[keep], rounded[keep], strict=True):
+        picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+        picture.save(folder / f"{row:06d}.png")
+      survived += int(keep.sum())
+  return {"tried": len(chosen), "survived": survived}
+
+
+def add_fuzzing(job: Job) -> None:
+  inputs, s = job.inputs, job.settings
+  paired = inputs.trains_twins or s.vulnerable or inputs.fuzzer.needs_twin
+  if paired:
+    _training_stages.add_twins(job)
+  subject = job.subject
+  other = VULNERABLE if subject == RESISTANT else RESISTANT
+  twins = {other: other} if paired else {}
+  if s.seed_cases and (outside := int((_seed_rows(job) < 0).sum())):
+    inputs.warnings.append(
+      f"{outside} of --seed_cases are left out: their origins are held out or not in "
+      f"the {s.seed_split} split."
+    )
+  if not job.has("fuzz"):
+    _try_plug_in(job)
+
+  method = (*_METHOD, *(["test_dataset"] if s.seed_split == "test" else []))
+  if inputs.fuzzer.prepare:
+    run = functools.partial(_prepare, job, subject)
+    key = job.facts.key(*method)
+    job.add(Stage("prepare", "Preparing the fuzzer", key, run, [subject], [_PREPARED]))
+  job.add(
+    Stage(
+      "fuzz",
+      f"Fuzzing with {s.fuzzer}",
+      job.facts.key(*method, "eps", "norm", *_POOL, *_LIMITS),
+      functools.partial(_fuzz, job, subject, twins),
+      [subject, *twins, "prepare"],
+      [_workdir.CASES, _workdir.FAULTS, GALLERY],
+    )
+  )
+  if s.export_faults:
+    run, key = functools.partial(_export, job, subject), job.facts.key("export_faults")
+    after = [subject, "fuzz"]
+    job.add(
+      Stage("export", "Saving faults as PNG", key, run, after, [_workdir.PICTURES])
+    )

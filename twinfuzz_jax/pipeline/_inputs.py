@@ -1,0 +1,270 @@
+"""What the settings name: data, models, budget, fuzzer and attacks, opened once."""
+
+import functools
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import (
+  _errors,
+  attacks,
+  data,
+  evaluation,
+  fuzzing,
+  kernels,
+  models,
+  training,
+)
+from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _names as attack_names
+from twinfuzz_jax.data import _load as data_load
+from twinfuzz_jax.evaluation import _scores
+from twinfuzz_jax.fuzzers import _names as fuzzer_names
+from twinfuzz_jax.fuzzing import _options
+from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.store import _cases
+
+_VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
+
+
+def is_numbered(class_names: tuple[str, ...]) -> bool:
+  return class_names == tuple(map(str, range(len(class_names))))
+
+
+class Inputs:
+  """Each property opens and checks one input when first read. Nothing is written."""
+
+  def __init__(self, settings: _settings.Settings) -> None:
+    self.settings = s = settings
+    self.warnings: list[str] = []
+    # The twins are trained here, from fresh weights or from a pretrained body.
+    self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
+    if s.vulnerable and self.trains_twins:
+      raise _errors.InputError(
+        "With --vulnerable, --model must be the trained resistant twin. For a lone "
+        "trained model, give it as --model."
+      )
+    if s.fine_tune and s.model in models.ARCHITECTURES:
+      raise _errors.InputError("--fine_tune needs a trained --model, such as hf:NAME.")
+    if s.norm == "l2" and s.eps is None:
+      raise _errors.InputError("--norm=l2 has no default budget. Give --eps.")
+    if s.norm == "linf" and (s.eps or 0) > 1:
+      raise _errors.InputError(
+        f"--eps={s.eps:g} is more than the whole pixel range, [0, 1]. For {s.eps:g} "
+        f"grey levels, write --eps={s.eps:g}/255."
+      )
+
+  def open_model(self, name: str, s: _settings.Settings) -> models.Classifier:
+    """A trained model, with the preprocessing that `s` gives."""
+    hint = (*s.image_size, 3)[:3] if s.image_size else None
+    if not data_load.holds_pictures(self.settings.dataset):
+      hint = self._arrays.train.image_shape
+    return models.load(
+      name,
+      input_shape=hint,
+      mean=s.mean,
+      std=s.std,
+      resize=s.resize,
+      definition=s.definition,
+    )
+
+  def _load_data(self, model: models.Classifier | None) -> data.Dataset:
+    s, size = self.settings, self.settings.image_size or []
+    resize = model.resize if model else data.Resize(s.resize or "crop")
+    if model and data_load.holds_pictures(s.dataset):
+      size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
+    return data.load(
+      s.dataset,
+      s.test_dataset,
+      train_size=s.train_size,
+      test_size=s.test_size,
+      layout=s.layout,
+      image_size=(size[0], size[1]) if size else None,
+      channels=size[2] if len(size) == 3 else None,
+      resize=resize,
+      class_names=s.class_names,
+      model_classes=model.class_names if model and not s.fine_tune else None,
+      test_domain=s.test_domain,
+    )
+
+  @functools.cached_property
+  def _arrays(self) -> data.Dataset:
+    return self._load_data(None)
+
+  @functools.cached_property
+  def _opened(self) -> models.Classifier | None:
+    name = self.settings.model
+    return (
+      None if name in models.ARCHITECTURES else self.open_model(name, self.settings)
+    )
+
+  @functools.cached_property
+  def dataset(self) -> data.Dataset:
+    """As stored: without labels if it has none."""
+    if self._opened and (
+      data_load.holds_pictures(self.settings.dataset)
+      or not is_numbered(self._opened.class_names)
+    ):
+      return self._load_data(self._opened)
+    return self._arrays
+
+  @property
+  def labelled(self) -> bool:
+    return self.dataset.train.labels is not None
+
+  @functools.cached_property
+  def model(self) -> models.Classifier:
+    """The user's trained model; or, if the twins are trained here, their start."""
+    s, shape = self.settings, self.dataset.train.image_shape
+    if not self.trains_twins:
+      assert self._opened
+      return self.fit(self._opened)
+    if not self.labelled:
+      raise _errors.InputError(
+        f"{s.dataset} has no labels, so no model can be trained on it. Add labels, or "
+        "give a trained --model, whose predictions then stand in."
+      )
+    names = self.dataset.class_names
+    if self._opened:
+      return models.with_new_classes(
+        self._opened, names, seed=s.seed, input_shape=shape
+      )
+    if s.mean or s.std:
+      raise _errors.InputError(
+        f"--mean and --std describe an imported model, but {s.model} is trained here. "
+        "Leave them out."
+      )
+    fresh = models.create(s.model, shape, names, seed=s.seed)
+    return fresh.replace(resize=data.Resize(s.resize or "crop"))
+
+  @functools.cached_property
+  def vulnerable(self) -> models.Classifier | None:
+    """The user's weaker twin."""
+    if not self.settings.vulnerable:
+      return None
+    twin = self.fit(self.open_model(self.settings.vulnerable, self.settings))
+    if twin.num_classes != self.model.num_classes:
+      raise _errors.InputError(
+        f"--vulnerable has {twin.num_classes} classes and --model has "
+        f"{self.model.num_classes}. Twins must share their classes."
+      )
+    return twin
+
+  def fit(self, model: models.Classifier) -> models.Classifier:
+    """Checks a trained model against the data, and gives it the data's class names."""
+    shape, names = self.dataset.train.image_shape, self.dataset.class_names
+    if model.input_shape != shape:
+      raise _errors.InputError(
+        f"The model takes images of shape {model.input_shape}, but the data's are "
+        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to convert "
+        "them, or --layout if their channels come first."
+      )
+    counts = f"The model has {model.num_classes} classes and the data {len(names)}"
+    if names and len(names) != model.num_classes:
+      if len(names) > model.num_classes or not is_numbered(names):
+        raise _errors.InputError(
+          f"{counts}, so labels would be out of range or mismatched. List all the "
+          "model's classes in order with --class_names, or use --fine_tune to train "
+          "it on the data's classes."
+        )
+      self.warnings.append(f"{counts}; label k is taken to mean its output k.")
+    return model if is_numbered(names) else model.replace(class_names=names)
+
+  def _with_labels(self, split: data.Split) -> data.Split:
+    if split.labels is not None:
+      return split
+    size = self.settings.chunk_size
+    return split.with_labels(evaluation.predict(self.model, split, chunk_size=size))
+
+  @functools.cached_property
+  def _parts(self) -> tuple[data.Split, data.Split]:
+    train = self.dataset.train
+    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / len(train)))
+
+  @property
+  def validation(self) -> data.Split:
+    """Set aside for whatever is chosen on data; never trained on or fuzzed."""
+    return self._parts[1]
+
+  def stored_split(self, name: str) -> data.Split:
+    """The split "train", "test" or "whole", without labels if it has none."""
+    return self._parts[0] if name == "train" else getattr(self.dataset, name)
+
+  @functools.cached_property
+  def split(self) -> Any:
+    """Like `stored_split`, with the subject's predictions for missing labels."""
+    return functools.cache(lambda name: self._with_labels(self.stored_split(name)))
+
+  @functools.cached_property
+  def budget(self) -> kernels.Budget:
+    if self.settings.eps is None:
+      return kernels.Budget.default(self.dataset.train.image_shape)
+    return kernels.Budget(self.settings.eps, self.settings.norm)
+
+  @property
+  def learning_rate(self) -> float:
+    default = 2e-3 if self.model.source_format == "builtin" else 2e-4
+    return default if (rate := self.settings.learning_rate) is None else rate
+
+  def recipe(self, epochs: int) -> training.Recipe:
+    s = self.settings
+    return training.Recipe(
+      epochs=epochs,
+      learning_rate=self.learning_rate,
+      batch_size=s.train_batch_size,
+      augment=s.augment,
+      seed=s.seed,
+      chunk_size=s.chunk_size,
+    )
+
+  @functools.cached_property
+  def fuzzer(self) -> fuzzing.Fuzzer:
+    return fuzzer_names.named(self.settings.fuzzer, self.settings.fuzzer_args)
+
+  @functools.cached_property
+  def seed_attack(self) -> tuple[attacks.Attack, ...]:
+    s = self.settings
+    if s.seed_cases and s.seed_attack:
+      raise _errors.InputError("Give --seed_cases or --seed_attack, not both.")
+    names = self.fuzzer.seed_attack if s.seed_attack is None else s.seed_attack
+    keywords = {} if s.attacks else s.attack_args
+    return () if s.seed_cases else attack_names.named(names, keywords)
+
+  @functools.cached_property
+  def options(self) -> fuzzing.Options:
+    s = self.settings
+    names = ("num_cases", "max_mutations", "max_seconds", "num_seeds", "correct_only")
+    names += ("cases_per_seed", "batch_size", "chunk_size", "seed")  # type: ignore[assignment]
+    given = {name: getattr(s, name) for name in names}
+    options = fuzzing.Options(seed_attack=self.seed_attack, **given)
+    images = len(getattr(self.dataset, s.seed_split))
+    return _options.with_defaults(options, self.model, images)
+
+  @functools.cached_property
+  def suite(self) -> evaluation.Suite:
+    if not self.settings.attacks:
+      return evaluation.quick()
+    chosen = attack_names.named(self.settings.attacks, self.settings.attack_args)
+    return evaluation.Suite(chosen, chosen)
+
+  @property
+  def attack_size(self) -> int:
+    return self.settings.attack_size or _scores.default_attack_size(self.model)
+
+  def read_cases(self, path: str | pathlib.Path, *needed: str) -> _cases.StoredCases:
+    cases = _cases.read(pathlib.Path(path), *needed)
+    labels = np.zeros(0) if cases.split.labels is None else cases.split.labels
+    try:
+      _driver.check_inputs(self.model, cases.split.image_shape, labels)
+    except _errors.InputError as error:
+      raise _errors.InputError(f"{path} does not fit the model. {error}") from error
+    return cases
+
+  @functools.cached_property
+  def cases(self) -> _cases.StoredCases:
+    return self.read_cases(self.settings.cases, "labels")
+
+  @functools.cached_property
+  def seed_cases(self) -> _cases.StoredCases:
+    return self.read_cases(self.settings.seed_cases, "origins")

@@ -1,0 +1,87 @@
+"""A command's stages, and the models that they hand to one another."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from twinfuzz_jax import _plugins, models
+from twinfuzz_jax.models import _load as models_load
+from twinfuzz_jax.pipeline import _facts, _settings
+from twinfuzz_jax.pipeline._inputs import Inputs
+from twinfuzz_jax.store import _workdir
+
+# A model's stage has the model's name. GIVEN is the user's model, where it lies.
+MODELS = ("vulnerable", "resistant", "control", "retrained")
+VULNERABLE, RESISTANT, CONTROL, RETRAINED = MODELS
+GIVEN = "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+  """Work that is done once in a directory, and skipped when its key still matches."""
+
+  name: str
+  title: str
+  key: dict[str, Any]
+  run: Callable[[], dict[str, Any]]
+  after: Sequence[str] = ()
+  outputs: Sequence[str] = ()
+
+
+class Job:
+  """One command's view of its directory: the finished stages and the planned ones."""
+
+  def __init__(self, inputs: Inputs, workdir: _workdir.Workdir, command: str) -> None:
+    self.inputs, self.settings, self.workdir = inputs, inputs.settings, workdir
+    # A flagfile may name cases for a command that takes none.
+    takes_cases = command in _settings.FLAGS["cases"].commands
+    self.cases_given = takes_cases and self.settings.cases not in (None, "none")
+    self.facts = _facts.Facts(inputs)
+    self.finished = dict(workdir.stages)  # With those that --from will copy.
+    self.planned: dict[str, Stage] = {}
+    self._models: dict[str, models.Classifier] = {}
+
+  def has(self, stage: str) -> bool:
+    return stage in self.planned or stage in self.finished
+
+  def add(self, stage: Stage) -> None:
+    after = [name for name in stage.after if self.has(name)]
+    self.planned.setdefault(stage.name, dataclasses.replace(stage, after=after))
+
+  def path(self, output: str) -> pathlib.Path:
+    return self.workdir.path / output
+
+  @property
+  def subject(self) -> str:
+    """The name of the model under test."""
+    if self.inputs.trains_twins or (self.settings.vulnerable and self.has(RESISTANT)):
+      return RESISTANT
+    return (
+      VULNERABLE if self.has(VULNERABLE) and not self.settings.vulnerable else GIVEN
+    )
+
+  def given(self, name: str) -> models.Classifier | None:
+    """The user's own model that goes by this name, if one does."""
+    if self.inputs.trains_twins:
+      return None
+    if name == VULNERABLE and self.settings.vulnerable:
+      return self.inputs.vulnerable
+    return self.inputs.model if name in (GIVEN, self.subject) else None
+
+  def model(self, name: str) -> models.Classifier:
+    if name not in self._models:
+      s = self.settings
+      definition = s.model if _plugins.is_reference(s.model) else s.definition
+      self._models[name] = self.given(name) or models.load(
+        self.path(f"models/{name}"), definition=definition
+      )
+    return self._models[name]
+
+  def save(self, name: str, model: models.Classifier, *, trained: bool = True) -> None:
+    s = self.settings
+    ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
+    sources = models_load.trained_on(ancestor)
+    sources += [self.inputs.dataset.train.source] if trained else []
+    models.save(model, self.path(f"models/{name}"), trained_on=sources)
+    self._models[name] = model

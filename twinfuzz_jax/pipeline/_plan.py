@@ -1,0 +1,115 @@
+"""Which stages a command needs, and whether its directory allows them."""
+
+from collections.abc import Collection
+from typing import Any
+
+from twinfuzz_jax import _errors, _progress, evaluation
+from twinfuzz_jax.pipeline import (
+  _facts,
+  _fuzzing_stages,
+  _scoring_stages,
+  _training_stages,
+)
+from twinfuzz_jax.pipeline._job import (
+  CONTROL,
+  GIVEN,
+  MODELS,
+  RETRAINED,
+  VULNERABLE,
+  Job,
+)
+from twinfuzz_jax.pipeline._scoring_stages import Scored
+from twinfuzz_jax.store import _workdir
+
+_PROBE_MULTIPLY_ADDS = 1e11
+
+
+def _directory_models(job: Job) -> list[Scored]:
+  names = [name for name in MODELS if job.has(name)]
+  if not job.inputs.trains_twins and job.subject == GIVEN:
+    names[:0] = [VULNERABLE, GIVEN] if job.settings.vulnerable else [GIVEN]
+  if not names:
+    raise _errors.InputError(
+      f"There is no trained model to score: {job.settings.model} has not been trained "
+      "here. Give a trained --model, or the --workdir of `twinfuzz train`."
+    )
+  return [Scored(name) for name in names]
+
+
+def plan(job: Job, command: str, visitor: Scored | None) -> list[dict[str, Any]]:
+  """Fills `job.planned`; returns the evaluations that the command makes."""
+  if command == "train":
+    _training_stages.add_twins(job)
+  if command in ("run", "fuzz"):
+    _fuzzing_stages.add_fuzzing(job)
+  if command == "run":
+    _training_stages.add_retraining(job, RETRAINED)
+    _training_stages.add_retraining(job, CONTROL)
+  if command == "retrain":
+    name = CONTROL if job.settings.cases == "none" else RETRAINED
+    _training_stages.add_retraining(job, name)
+  if command not in ("run", "evaluate"):
+    return []
+  scored = [visitor] if visitor else _directory_models(job)
+  return _scoring_stages.add_scoring(job, scored, command)
+
+
+def contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
+  """How this command's flags and inputs differ from a finished stage's."""
+  key = job.finished[name].key
+  if name in job.planned:
+    return _facts.differences(key, job.planned[name].key)
+  return _facts.differences(key, job.facts.shared_with(key, given))
+
+
+def keep_matching(job: Job, source: _workdir.Workdir, given: Collection[str]) -> bool:
+  """Forgets the stages of `source` that no longer hold; says whether there were any."""
+  before = len(job.finished)
+  for name, record in source.stages.items():
+    if name in job.finished and name not in job.workdir.stages:
+      reasons = contradictions(job, name, given)
+      if reasons or not all(each in job.finished for each in record.after):
+        del job.finished[name]
+  return len(job.finished) < before
+
+
+def check(job: Job, given: Collection[str]) -> None:
+  """Refuses a command that contradicts its directory, or would overwrite something."""
+  workdir = job.workdir
+  for name in workdir.stages:
+    if reasons := contradictions(job, name, given):
+      raise _facts.refusal(name, workdir.path, reasons)
+  read = {each for stage in job.planned.values() for each in (stage.name, *stage.after)}
+  for name in sorted(read & workdir.stages.keys()):
+    if file := workdir.altered(name):
+      raise _errors.InputError(
+        f"{file} is missing or has changed since the stage `{name}` wrote it. Restore "
+        f"it, or replace --workdir with --from={workdir.path} to make it again."
+      )
+  outputs = [_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT]
+  for stage in (*job.planned.values(), *job.finished.values()):
+    outputs += stage.outputs
+  workdir.check_free(outputs)
+
+
+def warn_if_near_chance(job: Job) -> None:
+  """A trained model that guesses has most likely been given the wrong input."""
+  inputs = job.inputs
+  if inputs.trains_twins or not inputs.labelled:
+    return
+  size = int(
+    min(max(_PROBE_MULTIPLY_ADDS / max(inputs.model.multiply_adds, 1), 8), 256)
+  )
+  part = inputs.dataset.train.first(size)
+  _progress.log.info("Trying the model on %d images", len(part))
+  predictions = evaluation.predict(
+    inputs.model, part, chunk_size=job.settings.chunk_size
+  )
+  accuracy = evaluation.Accuracy.of(predictions == part.labels)
+  chance = 1 / inputs.model.num_classes
+  if accuracy.value <= chance + 0.15 * (1 - chance):
+    inputs.warnings.append(
+      f"The model gets {accuracy.correct} of {accuracy.size} clean images right, which "
+      "is near chance. Check its preprocessing (--mean, --std, --image_size, --resize) "
+      "and the order of its classes (--class_names)."
+    )

@@ -1,0 +1,159 @@
+"""Assembles `results.json` from a directory's finished stages."""
+
+import functools
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+import numpy as np
+
+import twinfuzz_jax
+from twinfuzz_jax import evaluation, kernels
+from twinfuzz_jax.evaluation import _accuracy
+from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, MODELS, RETRAINED, Job
+from twinfuzz_jax.pipeline._scoring_stages import unpack
+from twinfuzz_jax.store import _workdir
+
+NO_TRANSFER = (
+  "A lone model has no earlier model to freeze attacks on. Give one as --vulnerable."
+)
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "dm-pix", "numpy")
+# Defaults that depend on the data or the model; a finished stage knows their values.
+_RESOLVED = ("learning_rate", "num_cases", "max_mutations", "batch_size", "attack_size")
+
+
+def versions() -> dict[str, Any]:
+  return {
+    "twinfuzz_jax": twinfuzz_jax.__version__,
+    "python": platform.python_version(),
+    **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+    "backend": jax.default_backend(),
+    "devices": jax.local_device_count(),
+    "kernel": kernels.kernel_path(),
+  }
+
+
+def config(job: Job) -> dict[str, Any]:
+  """Every setting that bears on the results."""
+  names = [name for name in _settings.FLAGS if name not in _settings.PASSING]
+  values = {name: getattr(job.settings, name) for name in names}
+  return values | {"eps": job.inputs.budget.eps}
+
+
+def _outcomes(job: Job, stages: dict[str, str]) -> dict[str, Any]:
+  """An evaluation's per-image outcomes, nested as its scores are."""
+  score = job.workdir.stages[stages["score"]].result
+  white_box = {name: unpack(bits) for name, bits in score["white_box"].items()}
+  transfer = None
+  if "transfer" in stages:
+    found = job.workdir.stages[stages["transfer"]].result
+    transfer = {name: unpack(bits) for name, bits in found.items()}
+  worst = functools.reduce(np.logical_and, white_box.values())
+  return {
+    "clean": unpack(score["clean"]),
+    "transfer": transfer,
+    "white_box": {"worst_case": worst, **white_box},
+  }
+
+
+def _each(function: Any, first: Any, *rest: Any) -> Any:
+  """`jax.tree.map` that keeps the order of keys."""
+  if isinstance(first, dict):
+    return {k: _each(function, first[k], *(r[k] for r in rest)) for k in first}
+  return None if first is None else function(first, *rest)
+
+
+def _scores(job: Job, about: dict[str, Any]) -> dict[str, Any]:
+  stages = {
+    kind: job.workdir.stages[name].result for kind, name in about["stages"].items()
+  }
+  outcomes, score = _outcomes(job, about["stages"]), stages["score"]
+  counts = zip(score["class_correct"], score["class_sizes"], strict=True)
+  entry = _each(lambda right: evaluation.Accuracy.of(right).value, outcomes) | {
+    "intervals": _each(lambda right: evaluation.Accuracy.of(right).interval, outcomes),
+    "sizes": {
+      "clean": len(outcomes["clean"]),
+      "transfer": stages["frozen"]["size"] if "frozen" in stages else None,
+      "white_box": len(outcomes["white_box"]["worst_case"]),
+    },
+    "per_class": [right / size if size else None for right, size in counts],
+    "bad_gradients": score["bad_gradients"],
+    "attacks": score["attacks"],
+    "transfer_set": stages.get("frozen"),
+    **{k: about[k] for k in ("model", "suite", "split", "path")},
+  }
+  if entry["transfer"] is None:
+    entry["transfer_reason"] = NO_TRANSFER
+  if cases := stages.get("cases"):
+    accuracy = cases["correct"] / cases["size"] if cases["size"] else None
+    entry["cases"] = cases | {"accuracy": accuracy}
+  return entry
+
+
+def _gain(job: Job, latest: dict[str, dict[str, Any]]) -> Any:
+  """Retrained minus control, image by image, where both were scored alike."""
+  if not latest.keys() >= {RETRAINED, CONTROL}:
+    return None
+  pair = [latest[name]["stages"] for name in (RETRAINED, CONTROL)]
+  if pair[0].get("frozen") != pair[1].get("frozen"):
+    return None
+
+  def difference(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
+    value, *interval = _accuracy.paired_difference(a, b)
+    return {"difference": value, "interval": interval}
+
+  return _each(difference, *(_outcomes(job, stages) for stages in pair))
+
+
+def assemble(job: Job) -> dict[str, Any]:
+  inputs, workdir = job.inputs, job.workdir
+  records, dataset = workdir.stages, inputs.dataset
+  made = [
+    about
+    for about in workdir.evaluations
+    if all(stage in records for stage in about["stages"].values())
+  ]
+  latest = {about["model"]: about for about in made}
+  if job.subject != GIVEN and not latest.get(GIVEN, {}).get("path"):
+    latest.pop(GIVEN, None)  # It has since become one of the twins.
+  order = [*MODELS, GIVEN] if job.subject != GIVEN else [MODELS[0], GIVEN, *MODELS[1:]]
+  scores = {name: _scores(job, latest[name]) for name in order if name in latest}
+  resolved = {n: r.key[n] for r in records.values() for n in _RESOLVED if n in r.key}
+
+  fuzz = records["fuzz"].result if "fuzz" in records else None
+  if fuzz and "export" in records:
+    fuzz = fuzz | {"exported": records["export"].result}
+  warnings = inputs.warnings + [
+    f"For {entry['bad_gradients']} attacked images, the gradient of `{name}` is zero or "
+    "not finite. Attacks are blind there, so its white-box accuracy may be too high."
+    for name, entry in scores.items()
+    if entry["bad_gradients"]
+  ]
+  return {
+    "format_version": _workdir.FORMAT_VERSION,
+    "config": config(job) | resolved,
+    "versions": versions(),
+    "commands": workdir.commands,
+    "data": {
+      "image_shape": dataset.train.image_shape,
+      "class_names": inputs.model.class_names,
+      "labelled": inputs.labelled,
+      "train": len(inputs.stored_split("train")),
+      "validation": len(inputs.validation),
+      "test": len(dataset.test),
+      "test_is_held_out": dataset.whole is not None,
+    },
+    "subject": job.subject,
+    "saved_models": {name: records[name].result for name in MODELS if name in records},
+    "fuzz": fuzz,
+    "models": scores,
+    "gain_over_control": _gain(job, latest),
+    "evaluations": [_scores(job, about) for about in made],
+    "warnings": list(dict.fromkeys(warnings)),
+    "stages": {
+      n: {"seconds": r.seconds, "kernel": r.versions["kernel"]}
+      for n, r in records.items()
+    },
+  }

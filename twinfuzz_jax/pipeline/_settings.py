@@ -1,0 +1,159 @@
+"""Every setting, defined once. Imports no JAX, so that `--help` is quick."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from twinfuzz_jax import _resize
+from twinfuzz_jax.pipeline import _values as v
+
+COMMANDS = {
+  "run": "Train the twins, fuzz, retrain, score every model and write a report.",
+  "train": "Train the vulnerable and the resistant twin.",
+  "fuzz": "Find cases, training the twins first if they are missing.",
+  "retrain": "Fine-tune on cases; --cases=none trains the control.",
+  "evaluate": "Score a model, or all of a work directory's.",
+}
+_ALL = tuple(COMMANDS)
+_TRAINING = ("run", "train", "fuzz", "retrain")
+_FUZZING = ("run", "fuzz")
+_RETRAINING = ("run", "retrain")
+_SCORING = ("run", "evaluate")
+GATES = ("min_clean", "min_transfer", "min_white_box")
+# These steer one command, and no later one inherits them.
+PASSING = ("workdir", "from", "quiet", "chunk_size", *GATES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+  default: Any
+  parse: Callable[[str], Any] | None  # None for a switch.
+  commands: tuple[str, ...]
+  help: str
+  everyday: bool = False
+
+
+# fmt: off
+FLAGS = {
+  "workdir": Flag(None, v.path, _ALL,
+    "Where results go; the same command resumes it. Default: a new folder in runs/.", True),
+  "from": Flag(None, v.path, _ALL,
+    "Start from this work directory's settings, reusing each stage that still matches."),
+  "dataset": Flag("sample", v.name_or_path("sample"), _ALL,
+    "A folder, a file or a TFDS name; `sample` is the bundled part of Fashion-MNIST.", True),
+  "test_dataset": Flag(None, v.name_or_path("sample"), _ALL,
+    "Score on this set instead. Of a lone split, a fixed fifth is held out."),
+  "train_size": Flag(None, v.whole(1), _ALL, "Use the first so many training images."),
+  "test_size": Flag(None, v.whole(1), _ALL, "Use the first so many test images."),
+  "test_domain": Flag(None, str, _ALL, "In a domain/class tree, the domain to score on."),
+  "class_names": Flag(None, v.names, _ALL, "The classes in the order of the model's outputs."),
+  "layout": Flag("nhwc", v.choice("nhwc", "nchw"), _ALL,
+    "The axes of stored arrays: nhwc, or nchw where channels come first."),
+
+  "model": Flag("lenet5", str, _ALL,
+    "An architecture to train (lenet5, resnet20, vgg16, ...), or a trained model: a "
+    "folder under models/, a Keras or PyTorch file, hf:NAME or module:function.", True),
+  "vulnerable": Flag(None, str, _ALL,
+    "The trained weaker twin; --model is then the resistant one."),
+  "fine_tune": Flag(False, None, _TRAINING,
+    "Give the trained --model a new head for the data's classes, and train both twins "
+    "from it."),
+  "mean": Flag(None, v.numbers, _ALL,
+    "An imported model gets (pixels - mean) / std; one number, or one per channel."),
+  "std": Flag(None, v.numbers, _ALL, "See --mean. For a model that takes 0 to 255: 1/255."),
+  "image_size": Flag(None, v.size, _ALL,
+    "224, 96x128 or 28x28x1. Default: the model's, else the images' own."),
+  "resize": Flag(None, v.choice(*_resize.MODES), _ALL,
+    "How pictures reach that size: crop or stretch. Default: the model's, else crop."),
+  "definition": Flag(None, str, _ALL,
+    "The module:function that a saved JAX model was made from."),
+
+  "eps": Flag(None, v.number(0), _ALL,
+    "The budget in [0, 1] pixels, such as 8/255. Default: 0.1 for grey images, 8/255 for "
+    "colour up to 64 pixels, else 4/255.", True),
+  "norm": Flag("linf", v.choice("linf", "l2"), _ALL, "linf, or l2, which needs --eps."),
+
+  "fuzzer": Flag("twinfuzz", str, _FUZZING,
+    "twinfuzz, the controls none and noise, or module:factory.", True),
+  "fuzzer_args": Flag({}, v.keywords, _FUZZING, "JSON keywords for the fuzzer's factory."),
+  "num_cases": Flag(None, v.whole(1), _FUZZING,
+    "Stop at so many cases. Default, with no other limit: a tenth of the images.", True),
+  "max_seconds": Flag(None, v.number(0), _FUZZING,
+    "Stop after so long in the loop, not counting compilation and seed making.", True),
+  "max_mutations": Flag(None, v.whole(1, 2**53), _FUZZING,
+    "Stop after so many mutations. Default: 200 for each case wanted."),
+  "seed_attack": Flag(None, v.names_or_none, _FUZZING,
+    "What makes the candidates: attacks (fgsm,pgd), or none for clean images. Default: "
+    "the fuzzer's; bim for TwinFuzz and its controls."),
+  "seed_cases": Flag(None, v.path, _FUZZING,
+    "Start from the images and origins of this cases.npz instead."),
+  "seed_split": Flag("train", v.choice("train", "test"), _FUZZING,
+    "The split to start from: train or test. Cases from test cannot be trained on."),
+  "num_seeds": Flag(None, v.whole(1), _FUZZING, "Start from the first so many images only."),
+  "correct_only": Flag(False, None, _FUZZING,
+    "Start only from images that the subject gets right."),
+  "cases_per_seed": Flag(None, v.whole(1), _FUZZING, "Retire a seed after so many cases."),
+  "batch_size": Flag(None, v.whole(1, 2**16), _FUZZING,
+    "Seeds per fuzzing step. Default: 2048, or fewer for a costly model or few cases."),
+  "export_faults": Flag(0, v.whole(0), _FUZZING,
+    "Round up to so many faults to 8 bits, and save those still wrong as PNG files."),
+
+  "epochs": Flag(10, v.whole(1), _TRAINING, "Epochs for each twin.", True),
+  "retrain_epochs": Flag(5, v.whole(1), _RETRAINING, "Epochs of retraining.", True),
+  "learning_rate": Flag(None, v.number(0), _TRAINING,
+    "Adam's peak rate. Default: 2e-3 for built-in architectures, 2e-4 for imports."),
+  "train_batch_size": Flag(64, v.whole(1), _TRAINING, "Images per training step."),
+  "adversarial_fraction": Flag(0.2, v.number(0, 1), _TRAINING,
+    "The resistant twin's FGSM and PGD examples, as a share of the training set."),
+  "augment": Flag([], v.names_or_none, _TRAINING, "crop, flip, crop,flip or none."),
+
+  "cases": Flag(None, v.name_or_path("none"), ("retrain", "evaluate"),
+    "A cases.npz to retrain on (default: the directory's own; none for the control), or "
+    "to score on as well.", True),
+  "select_size": Flag(None, v.count_or_share, _RETRAINING,
+    "Retrain on only so many of the cases: a count, or a fraction such as 0.5."),
+  "select": Flag("random", v.name_or_path("random"), _RETRAINING,
+    "Which ones: random, or the first of a ranking.csv."),
+
+  "suite": Flag("quick", v.choice("quick"), _SCORING,
+    "quick is the worst of cross-entropy and margin PGD-20."),
+  "attacks": Flag(None, v.names, _SCORING,
+    "In place of a suite, for both scores: fgsm, bim, mim, pgd, pgd_margin, deepfool or "
+    "module:factory."),
+  "attack_args": Flag({}, v.keywords, ("run", "fuzz", "evaluate"),
+    "JSON keywords for --attacks if that is given, else for --seed_attack."),
+  "attack_size": Flag(None, v.whole(1), _SCORING,
+    "Test images to attack. Default: 1000, or fewer for a costly model.", True),
+  **{
+    f"min_{name}": Flag(None, v.number(0, 1), ("evaluate",),
+      f"Exit with 1 if {what} is below this fraction.")
+    for name, what in (
+      ("clean", "clean accuracy"),
+      ("transfer", "transfer accuracy under any attack"),
+      ("white_box", "white-box accuracy"),
+    )
+  },
+
+  "seed": Flag(0, v.whole(0), _ALL, "All randomness.", True),
+  "chunk_size": Flag(None, v.whole(1, 2**16), _ALL,
+    "Images per device at once. It bounds memory, and changes results by rounding only. "
+    "Default: from the model."),
+  "quiet": Flag(False, None, _ALL, "Show no progress; only warnings and the result."),
+}
+# fmt: on
+
+
+class Settings:
+  """Flag values as attributes: those given, else the defaults."""
+
+  def __init__(self, given: Mapping[str, Any]) -> None:
+    self.given = dict(given)
+
+  def __getattr__(self, name: str) -> Any:
+    if name not in FLAGS:
+      raise AttributeError(name)
+    return self.given.get(name, FLAGS[name].default)
+
+
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+  return [f"--{k}={v.show(values[k])}" for k in FLAGS if values.get(k) is not None]

@@ -1,0 +1,103 @@
+"""Parsers of flag values. Each raises ValueError that says what it expects."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from twinfuzz_jax import _errors
+
+
+def number(low: float = -math.inf, high: float = math.inf) -> Callable[[str], float]:
+  def parse(text: str) -> float:
+    top, slash, bottom = text.partition("/")
+    try:
+      value = float(top) / float(bottom) if slash else float(top)
+    except (ValueError, ZeroDivisionError):
+      raise ValueError("Give a number, such as 0.1 or 8/255.") from None
+    _errors.check_number("It", value, low, high)
+    return value
+
+  return parse
+
+
+def whole(low: int, high: float = 2**31 - 1) -> Callable[[str], int]:
+  def parse(text: str) -> int:
+    value = number()(text)
+    _errors.check_number(
+      "It", int(value) if value.is_integer() else value, low, high, whole=True
+    )
+    return int(value)
+
+  return parse
+
+
+def count_or_share(text: str) -> int | float:
+  return whole(1)(text) if text.isdigit() else number(0, 1)(text)
+
+
+def numbers(text: str) -> list[float]:
+  return [number()(part) for part in text.strip("[]() ").split(",")]
+
+
+def names(text: str) -> list[str]:
+  parts = [part.strip() for part in text.split(",")]
+  if not all(parts) or len(set(parts)) < len(parts):
+    raise ValueError("Give distinct names, separated by commas.")
+  return parts
+
+
+def names_or_none(text: str) -> list[str]:
+  return [] if text == "none" else names(text)
+
+
+def size(text: str) -> list[int]:
+  parts = [whole(1, 4096)(part) for part in text.lower().replace(",", "x").split("x")]
+  if len(parts) > 3:
+    raise ValueError("Give a side, HEIGHTxWIDTH, or HEIGHTxWIDTHxCHANNELS.")
+  return parts * 2 if len(parts) == 1 else parts
+
+
+def choice(*choices: str) -> Callable[[str], str]:
+  def parse(text: str) -> str:
+    if text not in choices:
+      raise _errors.unknown("value", text, choices)
+    return text
+
+  return parse
+
+
+def keywords(text: str) -> dict[str, Any]:
+  advice = """Give a JSON object, quoted for the shell: '{"steps": 5}'."""
+  try:
+    value = json.loads(text)
+    json.dumps(value, allow_nan=False)
+  except ValueError as error:
+    raise ValueError(f"It is not JSON ({error}). {advice}") from None
+  if not isinstance(value, dict):
+    raise ValueError(advice)
+  return value
+
+
+def path(text: str) -> str:
+  """An absolute path, so that a later command may run from another folder."""
+  if not text:
+    raise ValueError("Give a path.")
+  return os.path.abspath(os.path.expanduser(text))
+
+
+def name_or_path(*reserved: str) -> Callable[[str], str]:
+  def parse(text: str) -> str:
+    return path(text) if text not in reserved and os.path.exists(path(text)) else text
+
+  return parse
+
+
+def show(value: Any) -> str:
+  """The text that parses back to `value`."""
+  if isinstance(value, dict | bool):
+    return json.dumps(value)
+  if isinstance(value, list):
+    return ",".join(map(str, value)) or "none"
+  return str(value)

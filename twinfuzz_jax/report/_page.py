@@ -1,0 +1,242 @@
+"""`report.html`: one page with no scripts and no outside files."""
+
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax.report import _gallery, _plots, _text
+from twinfuzz_jax.report._html import Markup, bar, note, prose, section, table, tag
+from twinfuzz_jax.report._text import Results, percent
+
+_ROLES = {
+  "vulnerable": "the weaker twin",
+  "resistant": "the stronger twin",
+  "control": "fine-tuned, no cases",
+  "retrained": "fine-tuned on the cases",
+}
+_MAX_ROWS = 10
+
+
+def _cell(value: float | None, interval: Sequence[float] | None) -> Any:
+  if interval is None:
+    return "n/a"
+  span = "\N{EN DASH}".join(f"{100 * end:.1f}" for end in interval)
+  return [percent(value), tag("small", span)]
+
+
+def _method(results: Results) -> list[Markup]:
+  entry, facts = list(results["models"].values())[-1], results["data"]
+  split = "the test split"
+  if facts["test_is_held_out"]:
+    split = (
+      "the whole set" if entry["split"] == "whole" else "a held-out fifth of the set"
+    )
+  attacks = ", ".join(attack["name"] for attack in entry["attacks"])
+  notes = [
+    f"Clean: {entry['sizes']['clean']:,} images of {split}. Small figures are 95% "
+    "intervals for the sampling of images; they leave out the spread between seeds.",
+    f"White-box: the first {entry['sizes']['white_box']:,} of them, attacked afresh on "
+    f"each model ({attacks}). An image counts only if it withstands every attack. This "
+    "is the robustness figure, and a stronger attack could only lower it.",
+  ]
+  if frozen := entry["transfer_set"]:
+    notes.append(
+      f"Transfer: {frozen['size']:,} images attacked once on `{frozen['source']}` and "
+      "frozen. The fuzzing papers call this robust accuracy, but it says little about "
+      "a new attack."
+      + "".join(
+        f" {name} is not held to the budget; its median distance is "
+        f"{frozen['median_distance'][name]:.3g}."
+        for name in frozen["unprojected"]
+      )
+    )
+  else:
+    notes.append(f"Transfer: {entry['transfer_reason']}")
+  return [note(text) for text in notes]
+
+
+def _scores(results: Results) -> Markup | None:
+  if not (scored := results["models"]):
+    return None
+  names = list(dict.fromkeys(k for e in scored.values() for k in e["transfer"] or ()))
+  on_cases = any("cases" in entry for entry in scored.values())
+  rows = []
+  for name, entry in scored.items():
+    intervals, transfer = entry["intervals"], entry["transfer"] or {}
+    row = [
+      [name, tag("small", _ROLES.get(name, ""))],
+      _cell(entry["clean"], intervals["clean"]),
+      tag(
+        "b",
+        _cell(entry["white_box"]["worst_case"], intervals["white_box"]["worst_case"]),
+      ),
+      *(
+        _cell(transfer.get(k), (intervals["transfer"] or {}).get(k))
+        for k in names or [""]
+      ),
+    ]
+    if on_cases:
+      cases = entry.get("cases", {"accuracy": None, "size": 0})
+      row.append([percent(cases["accuracy"]), tag("small", f"of {cases['size']:,}")])
+    rows.append(row)
+  if gain := results["gain_over_control"]:
+    gains = [gain["clean"], gain["white_box"]["worst_case"]]
+    gains += [(gain["transfer"] or {}).get(k) for k in names]
+    cells = [
+      g
+      and [
+        f"{100 * g['difference']:+.1f}",
+        tag("small", " to ".join(f"{100 * e:+.1f}" for e in g["interval"])),
+      ]
+      for g in gains
+    ]
+    rows.append(
+      [["what the cases added", tag("small", "points, image by image")], *cells]
+    )
+  head: list[Any] = ["Model", "Clean", "White-box"]
+  head += [["Transfer", tag("small", k)] for k in names or [""]]
+  title = f"Scores: {_text.measure(results)}"
+  return section(
+    title, table(head + ["Cases"] * on_cases, rows), _method(results), _classes(results)
+  )
+
+
+def _classes(results: Results) -> Markup:
+  scored, names = results["models"], results["data"]["class_names"]
+  columns = [entry["per_class"] for entry in scored.values()]
+  rows = [
+    [name, *(percent(column[i] if i < len(column) else None) for column in columns)]
+    for i, name in enumerate(names)
+    if i < len(columns[-1]) and columns[-1][i] is not None
+  ]
+  summary = tag("summary", f"Clean {_text.measure(results)} by class")
+  return tag("details", summary, table(["Class", *scored], rows))
+
+
+def _over_time(fuzz: Results) -> Markup | None:
+  if not fuzz["timeline"]:
+    return None
+  seconds, _, cases, faults, broken = zip((0,) * 5, *fuzz["timeline"], strict=True)
+  series = {"cases": cases, "faults": faults, "origins broken": broken}
+  return section(
+    "Finds over time",
+    _plots.lines(seconds, series, "seconds of fuzzing"),
+    note(
+      f"{fuzz['mutations']:,} mutations in {fuzz['steps']:,} step(s) and "
+      f"{fuzz['seconds']:.1f} s, after {fuzz['seed_seconds']:.1f} s to make seeds and "
+      f"{fuzz['compile_seconds']:.1f} s to compile. It stopped because "
+      f"{_text.STOPPED[fuzz['stopped_by']]}."
+    ),
+  )
+
+
+def _confusions(fuzz: Results, names: Sequence[str]) -> Markup | None:
+  if not (pairs := fuzz["confusions"]):
+    return None
+  rows = [
+    [
+      f"{names[label]} \N{RIGHTWARDS ARROW} {names[taken]}",
+      f"{n:,}",
+      bar(n / pairs[0][2]),
+    ]
+    for label, taken, n in pairs[:_MAX_ROWS]
+  ]
+  return section(
+    "Classes that get confused",
+    table(["Label \N{RIGHTWARDS ARROW} prediction", "Faults", ""], rows, "wrap"),
+    note(
+      f"The {len(rows)} most frequent of {len(pairs):,} pairs, leaving out origins that "
+      "were misclassified already."
+    ),
+  )
+
+
+def _filters(fuzz: Results) -> Markup:
+  def funnel(start: str, removed: Mapping[str, int], end: str, left: int) -> Markup:
+    total = sum(removed.values()) + left
+    rows: list[Any] = [[start, f"{total:,}", bar(1.0 if total else 0.0)]]
+    for name, count in removed.items():
+      why = _text.REMOVED.get(name, "")
+      if (threshold := fuzz["thresholds"].get(name, 1)) != 1:
+        why = f"{why} (below {threshold:.3g})".strip()
+      if count or name in fuzz["remedies"]:
+        minus = f"\N{MINUS SIGN}{count:,}" if count else "0"
+        rows.append([[name, tag("small", why)], minus, bar(count / max(total, 1))])
+    rows.append([tag("b", end), tag("b", f"{left:,}"), bar(left / max(total, 1))])
+    return table(["", "Inputs", ""], rows, "wrap")
+
+  return section(
+    "What each filter removed",
+    tag(
+      "div",
+      funnel("Candidates", fuzz["candidates_removed"], "Seeds", fuzz["seeds"]),
+      funnel("Judged in the loop", fuzz["mutants_removed"], "Cases", fuzz["cases"]),
+      class_="pair",
+    ),
+  )
+
+
+def _fuzzing(results: Results, finds: Mapping[str, np.ndarray] | None) -> list[Any]:
+  if not (fuzz := results["fuzz"]):
+    return []
+  names, gallery = results["data"]["class_names"], None
+  if finds and len(finds["labels"]):
+    gallery = section(
+      "Finds",
+      _gallery.render(finds, names),
+      note(
+        f"Predictions are those of `{fuzz['subject']}`. In a difference, mid-grey is no "
+        "change. faults.csv lists every fault, and cases.npz holds the exact images."
+      ),
+    )
+  pair = tag("div", _over_time(fuzz), _confusions(fuzz, names), class_="pair")
+  return [gallery, pair, _filters(fuzz)]
+
+
+def _repeat(results: Results) -> Markup:
+  def listing(title: str, values: Mapping[str, Any]) -> Markup:
+    rows = [[k, str(v)] for k, v in values.items() if v is not None]
+    return tag("details", tag("summary", title), table(["Name", "Value"], rows, "wrap"))
+
+  return section(
+    "Repeat this run",
+    tag("pre", "\n".join(_text.commands(results))),
+    note("flags.cfg holds the same settings, for --flagfile."),
+    listing("Settings", results["config"]),
+    listing("Versions", results["versions"]),
+  )
+
+
+def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
+  config = results["config"]
+  model, dataset = (pathlib.PurePath(config[k]).name for k in ("model", "dataset"))
+  dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
+  title = f"{model} on {dataset}"
+  first, *rest = _text.verdict(results) or ["Nothing has been run yet."]
+  head = tag(
+    "head",
+    tag("meta", charset="utf-8"),
+    tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+    tag("title", f"twinfuzz: {title}"),
+    tag("style", Markup(pathlib.Path(__file__).with_name("page.css").read_text())),
+  )
+  body = tag(
+    "main",
+    tag("h1", title),
+    note(
+      f"twinfuzz report, {_text.budget(config['norm'], config['eps'])}, seed {config['seed']}"
+    ),
+    tag(
+      "div",
+      tag("p", prose(first), class_="lead"),
+      (tag("p", prose(t)) for t in rest),
+      class_="verdict",
+    ),
+    (tag("p", prose(text), class_="warning") for text in results["warnings"]),
+    _scores(results),
+    _fuzzing(results, finds),
+    _repeat(results),
+  )
+  return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"

@@ -1,0 +1,188 @@
+"""The results in words, for the page and the terminal alike."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+Results = Mapping[str, Any]
+
+REMOVED = {
+  "correct_only": "the subject is wrong on the clean image",
+  "agreement": "the twins disagree",
+  "ssim": "too unlike the origin",
+  "quality": "too unlike the origin",
+  "class_change": "the class did not change",
+  "unmoved": "the step moved nothing, as when the gradient is zero or not finite",
+  "undecided": "so near a boundary that it might not replay",
+  "repeat": "already found",
+  "cases_per_seed": "beyond --cases_per_seed",
+  "num_cases": "beyond --num_cases",
+}
+_REMEDIES = {
+  "correct_only": "Leave out --correct_only, or check the model's clean accuracy.",
+  "unmoved": "Check that --eps is above zero and that the model has gradients.",
+  "undecided": "Check that the model's logits are finite and differ between classes.",
+}
+STOPPED = {
+  "num_cases": "it had the cases asked for",
+  "max_mutations": "it reached --max_mutations",
+  "max_seconds": "it reached --max_seconds",
+  "no_seeds": "there were no seeds",
+  "exhausted": "every seed was used up",
+  "no_new_cases": "it had stopped finding new cases",
+}
+
+
+def budget(norm: str, eps: float) -> str:
+  levels = eps * 255
+  exact = eps not in (0, 0.2, 0.4, 0.6, 0.8, 1) and abs(levels - round(levels)) < 1e-9
+  size = f"{round(levels)}/255" if exact else f"{eps:g}"
+  return f"{'Linf' if norm == 'linf' else 'L2'} eps {size}"
+
+
+def percent(value: float | None) -> str:
+  return "n/a" if value is None else f"{100 * value:.1f}%"
+
+
+def measure(results: Results) -> str:
+  return "accuracy" if results["data"]["labelled"] else "consistency"
+
+
+def commands(results: Results) -> list[str]:
+  """What to type to repeat the run."""
+  chained = ["--workdir=repeat"] if len(results["commands"]) > 1 else []
+  return [shlex.join(["twinfuzz", *each, *chained]) for each in results["commands"]]
+
+
+def _why_empty(fuzz: Results) -> str:
+  what, removed = "mutants", fuzz["mutants_removed"]
+  if not fuzz["seeds"]:
+    what, removed = "candidates", fuzz["candidates_removed"]
+  if not any(removed.values()):
+    return f"Fuzzing found no cases: it stopped because {STOPPED[fuzz['stopped_by']]}."
+  causes = [f"{name} removed {n:,}" for name, n in removed.items() if n]
+  remedies = _REMEDIES | fuzz["remedies"]
+  return (
+    f"Fuzzing found no {'cases' if fuzz['seeds'] else 'seeds'}. Of "
+    f"{sum(removed.values()):,} {what}, {', '.join(causes)}. "
+    f"{remedies.get(max(removed, key=removed.get), '')}"
+  ).strip()
+
+
+def _finds(results: Results) -> str:
+  fuzz = results["fuzz"]
+  if not fuzz["cases"]:
+    return _why_empty(fuzz)
+  line = (
+    f"Fuzzing found {fuzz['cases']:,} cases, {fuzz['faults']:,} of them faults of "
+    f"`{fuzz['subject']}`."
+  )
+  if results["data"]["labelled"]:
+    line += (
+      f" {fuzz['new_faults']:,} come from {fuzz['origins_broken']:,} images that it "
+      "gets right when clean."
+    )
+  else:
+    line += f" They change its prediction on {fuzz['origins_broken']:,} images."
+  if saved := fuzz.get("exported"):
+    line += (
+      f" Of {saved['tried']:,} rounded to 8 bits, {saved['survived']:,} are still "
+      "faults, and are saved in faults/."
+    )
+  return line
+
+
+def _headline(results: Results) -> str:
+  scored = results["models"]
+  name = next(
+    n for n in ("model", "retrained", results["subject"], *scored) if n in scored
+  )
+  if name == results["subject"] and "retrained" in scored:
+    name = "retrained"
+  entry, config = scored[name], results["config"]
+  line = (
+    f"Under a fresh attack at {budget(config['norm'], config['eps'])}, `{name}` keeps "
+    f"{percent(entry['white_box']['worst_case'])} {measure(results)}, against "
+    f"{percent(entry['clean'])} on clean images"
+  )
+  if not entry["transfer"]:
+    return line + "."
+  low, high = (percent(f(entry["transfer"].values())) for f in (min, max))
+  span = low if low == high else f"{low} to {high}"
+  return f"{line} and {span} on attacks frozen on `{entry['transfer_set']['source']}`."
+
+
+def points(gain: Mapping[str, Any]) -> str:
+  low, high = (100 * each for each in gain["interval"])
+  return (
+    f"{100 * gain['difference']:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
+  )
+
+
+def _gain(results: Results) -> str:
+  gain = results["gain_over_control"]["white_box"]["worst_case"]
+  low, high = gain["interval"]
+  effect = (
+    "raised" if low > 0 else "lowered" if high < 0 else "did not measurably change"
+  )
+  return (
+    f"Against the same fine-tuning with no cases, retraining on the cases {effect} "
+    f"white-box {measure(results)}: {points(gain)}."
+  )
+
+
+def verdict(results: Results) -> list[str]:
+  """The findings that matter most, the most important first."""
+  lines = [_headline(results)] if results["models"] else []
+  if results["fuzz"]:
+    lines.append(_finds(results))
+  if results["gain_over_control"]:
+    lines.append(_gain(results))
+  if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
+    lines.append(
+      f"Saved under models/ and not yet scored: {', '.join(unscored)}. `twinfuzz "
+      "evaluate` with this --workdir scores them."
+    )
+  if not results["data"]["labelled"]:
+    lines.append(
+      "The images have no labels. The subject's predictions on the clean images stand "
+      "in, so the scores measure consistency with those."
+    )
+  return lines
+
+
+def summary(results: Results) -> str:
+  """The closing table and the verdict."""
+  scored = results["models"]
+  names = list(dict.fromkeys(k for e in scored.values() for k in e["transfer"] or ()))
+  on_cases = any("cases" in entry for entry in scored.values())
+  head = ["", "clean", *(names or ["transfer"]), "white-box", *["cases"] * on_cases]
+  rows = [head] + [
+    [
+      name,
+      percent(entry["clean"]),
+      *(percent((entry["transfer"] or {}).get(k)) for k in names or [""]),
+      percent(entry["white_box"]["worst_case"]),
+      *[percent(entry.get("cases", {}).get("accuracy"))] * on_cases,
+    ]
+    for name, entry in scored.items()
+  ]
+  widths = [max(len(row[i]) for row in rows) + 2 for i in range(len(head))]
+  table = [
+    row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:]))
+    for row in rows
+  ]
+  if names:
+    table.insert(
+      0,
+      " " * sum(widths[:2])
+      + "  "
+      + " transfer ".center(sum(widths[2 : 2 + len(names)]) - 2, "-"),
+    )
+  if scored:
+    entry = list(scored.values())[-1]
+    table.append(
+      f"{measure(results).capitalize()} on {entry['sizes']['clean']:,} clean and "
+      f"{entry['sizes']['white_box']:,} attacked images, suite {entry['suite']}.\n"
+    )
+  return "\n".join(["", *(table if scored else []), *verdict(results)])

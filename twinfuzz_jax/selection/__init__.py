@@ -1,0 +1,3 @@
+"""Choosing among cases."""
+
+__all__: list[str] = []

@@ -1,0 +1,102 @@
+"""`cases.npz`: written piece by piece, and read with checks."""
+
+import contextlib
+import dataclasses
+import hashlib
+import pathlib
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import _errors, _files, data
+from twinfuzz_jax.fuzzing import _cases
+
+
+@contextlib.contextmanager
+def writer(path: pathlib.Path) -> Iterator[Callable[[Mapping[str, np.ndarray]], None]]:
+  """Yields a function that appends rows. They wait on disk, a shard per column."""
+  shards: dict[str, Any] = {}
+  headers: dict[str, dict[str, Any]] = {}
+  with contextlib.ExitStack() as stack:
+
+    def append(columns: Mapping[str, np.ndarray]) -> None:
+      for name, rows in columns.items():
+        if name not in shards:
+          shards[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+          headers[name] = {
+            "descr": rows.dtype.str,
+            "fortran_order": False,
+            "shape": (0,),
+          }
+        shards[name].write(np.ascontiguousarray(rows))
+        headers[name]["shape"] = (
+          headers[name]["shape"][0] + len(rows),
+          *rows.shape[1:],
+        )
+
+    yield append
+    with _files.atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+      for name, shard in shards.items():
+        # A bare ZipInfo has a fixed date, so equal cases give equal files.
+        with archive.open(
+          zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True
+        ) as member:
+          np.lib.format.write_array_header_1_0(member, headers[name])
+          shard.seek(0)
+          shutil.copyfileobj(shard, member, 2**20)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredCases:
+  """A file of cases, ours or a user's: only its images are certain to be there."""
+
+  path: pathlib.Path
+  split: data.Split
+  origins: np.ndarray | None
+  origin_hashes: np.ndarray | None
+
+  def fingerprint(self) -> str:
+    origins = b"" if self.origins is None else self.origins.tobytes()
+    return hashlib.sha256(self.split.fingerprint().encode() + origins).hexdigest()[:16]
+
+  def rows_in(self, split: data.Split) -> np.ndarray:
+    """For each case, the position of its origin in `split`; -1 if it is not there."""
+    rows = np.full(len(self.split), -1)
+    if self.origins is None:
+      return rows
+    position = np.full(len(split.stored.pixels), -1)
+    position[split.indices] = np.arange(len(split))
+    inside = (self.origins >= 0) & (self.origins < len(position))
+    rows[inside] = position[self.origins[inside]]
+    if self.origin_hashes is not None:
+      # The same index in another split is another image.
+      hashes, used = np.zeros(len(split), np.uint64), np.unique(rows[rows >= 0])
+      for block in np.array_split(used, len(used) // 256 + 1):
+        hashes[block] = _cases.hashes(split.take(block))
+      found = np.flatnonzero(rows >= 0)
+      rows[found[hashes[rows[found]] != self.origin_hashes[found]]] = -1
+    return rows
+
+
+def read(path: pathlib.Path, *needed: str) -> StoredCases:
+  """Opens a file of cases, or a work directory's; it must hold the `needed` arrays."""
+  path = path / "cases.npz" if path.is_dir() else path
+  arrays = _files.read_arrays(path)
+  for name in ("images", *needed):
+    if name not in arrays:
+      raise _errors.InputError(
+        f"{path} has no array `{name}`; it holds {', '.join(arrays) or 'nothing'}. Use "
+        "a cases.npz from `twinfuzz fuzz`, or add that array."
+      )
+  split = data.from_arrays(arrays["images"], arrays.get("labels"), where=str(path))
+  for name in arrays.keys() & {"origins", "origin_hashes"}:
+    if arrays[name].shape != (len(split),) or arrays[name].dtype.kind not in "iu":
+      raise _errors.InputError(
+        f"`{name}` in {path} is {arrays[name].dtype} of shape {arrays[name].shape}. It "
+        f"must hold one integer for each of the {len(split)} images."
+      )
+  return StoredCases(path, split, arrays.get("origins"), arrays.get("origin_hashes"))

@@ -1,0 +1,104 @@
+"""A work directory's record of its settings and finished stages."""
+
+import dataclasses
+import hashlib
+import pathlib
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from twinfuzz_jax import _errors, _files
+
+FORMAT_VERSION = 1
+MANIFEST = "stages.json"
+RESULTS, FLAGS, REPORT = "results.json", "flags.cfg", "report.html"
+CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
+# No stage reads these, so users may save them again or delete them.
+_FOR_PEOPLE = (FAULTS, PICTURES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+  """A finished stage."""
+
+  key: dict[str, Any]  # By flag: its value, or a fingerprint of what it names.
+  after: list[str]  # The stages whose outputs it read.
+  outputs: list[str]  # Its files and folders.
+  digests: dict[str, str]  # Of the files among them that later stages read.
+  result: dict[str, Any]
+  seconds: float
+  versions: dict[str, Any]
+
+
+def _digest(path: pathlib.Path) -> str:
+  with path.open("rb") as file:
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclasses.dataclass
+class Workdir:
+  """Opening one writes nothing; `save` does."""
+
+  path: pathlib.Path
+  flags: dict[str, Any] = dataclasses.field(default_factory=dict)  # To be inherited.
+  commands: list[list[str]] = dataclasses.field(default_factory=list)
+  stages: dict[str, Record] = dataclasses.field(default_factory=dict)
+  # Oldest first: a model, a suite, and the stages that hold its scores.
+  evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  claimed: list[str] = dataclasses.field(default_factory=list)  # Ours to replace.
+
+  @classmethod
+  def open(cls, path: pathlib.Path) -> "Workdir":
+    if any(p.is_file() for p in (path, *path.parents)):
+      raise _errors.InputError(f"{path} is not a folder. Choose another --workdir.")
+    if not (path / MANIFEST).exists():
+      return cls(path)
+    remedy = "Restore it from a copy, or use a new --workdir."
+    stored = _files.read_json(path / MANIFEST, FORMAT_VERSION, remedy)
+    try:
+      stages = {name: Record(**record) for name, record in stored["stages"].items()}
+      others = {k: stored[k] for k in ("flags", "commands", "evaluations", "claimed")}
+      return cls(path, stages=stages, **others)
+    except (AttributeError, KeyError, TypeError) as error:
+      raise _errors.InputError(f"{path / MANIFEST} is damaged. {remedy}") from error
+
+  def save(self) -> None:
+    fields = {k: v for k, v in dataclasses.asdict(self).items() if k != "path"}
+    _files.write_json(
+      self.path / MANIFEST, {"format_version": FORMAT_VERSION, **fields}
+    )
+
+  def check_free(self, outputs: Sequence[str]) -> None:
+    """Refuses to replace anything that this package did not write."""
+    for output in outputs:
+      if output not in self.claimed and (self.path / output).exists():
+        raise _errors.InputError(
+          f"{self.path / output} exists, and no stage of this directory wrote it. Move "
+          "it away, or choose another --workdir."
+        )
+
+  def claim(self, outputs: Sequence[str]) -> None:
+    self.claimed = sorted({*self.claimed, *outputs})
+    self.save()
+
+  def digests(self, outputs: Sequence[str]) -> dict[str, str]:
+    roots = [self.path / output for output in outputs if output not in _FOR_PEOPLE]
+    files = [p for root in roots for p in (root, *root.rglob("*")) if p.is_file()]
+    return {p.relative_to(self.path).as_posix(): _digest(p) for p in sorted(files)}
+
+  def altered(self, stage: str) -> pathlib.Path | None:
+    """A file of a finished stage that is gone or has changed, if any."""
+    for name, digest in self.stages[stage].digests.items():
+      if not (self.path / name).is_file() or _digest(self.path / name) != digest:
+        return self.path / name
+    return None
+
+  def copy_stage(self, source: "Workdir", stage: str) -> None:
+    record = source.stages[stage]
+    self.claim(record.outputs)
+    for output in record.outputs:
+      if (original := source.path / output).exists():
+        with _files.atomic(self.path / output) as partial:
+          (shutil.copytree if original.is_dir() else shutil.copy)(original, partial)
+    self.stages[stage] = record
+    self.save()

@@ -1,0 +1,37 @@
+"""The examples of adversarial pre-training, which derives the resistant twin."""
+
+import numpy as np
+
+from twinfuzz_jax import _errors, attacks, data, kernels, models
+
+
+def adversarial_examples(
+  vulnerable: models.Classifier,
+  train: data.Split,
+  budget: kernels.Budget,
+  *,
+  fraction: float = 0.2,
+  seed: int = 0,
+  chunk_size: int | None = None,
+) -> data.Split:
+  """Examples crafted on a model, half by FGSM and half by PGD, with true labels.
+
+  `train(vulnerable, [split, examples])` then gives the resistant twin.
+
+  Args:
+    vulnerable: The trained model to attack.
+    train: Its labelled training data.
+    budget: The attacks' ball.
+    fraction: How many examples, as a share of `train`.
+    seed: Chooses the images, and PGD's starts.
+    chunk_size: Images per device at once; by default the model's.
+  """
+  _errors.check_number("The adversarial fraction", fraction, 0, 1)
+  order = np.random.default_rng(seed).permutation(len(train))
+  chosen = order[: round(fraction * len(train))]
+  images, labels = train.take(chosen), train.require_labels()[chosen]
+  for half, attack in enumerate((attacks.fgsm(), attacks.pgd())):
+    inputs = (vulnerable, images[half::2], labels[half::2], budget)
+    result = attacks.run(attack, *inputs, seed=seed, chunk_size=chunk_size)
+    images[half::2] = result.images
+  return data.from_arrays(images, labels)
