@@ -147,8 +147,9 @@ def _structure(network: Builtin) -> tuple[Any, Any]:
 def _layers(network: Builtin) -> tuple[Layer, ...]:
   found: list[Layer] = []
 
-  def trace(*weights: Arrays) -> None:
-    found.extend(network._run(*weights, jnp.zeros((1, *network.input_shape)), None)[1])
+  def trace(params: Arrays, state: Arrays) -> None:
+    image = jnp.zeros((1, *network.input_shape))
+    found.extend(network._run(params, state, image, None)[1])
 
   jax.eval_shape(trace, *network.shapes())
   return tuple(found)

@@ -87,7 +87,7 @@ class Chain(nnx.Module):
   """Runs steps in turn; `channels` is the width of its output."""
 
   def __init__(self, channels: int, plan: Sequence[_Step], rngs: nnx.Rngs) -> None:
-    self.steps = nnx.List()
+    self.steps: nnx.List = nnx.List()
     for step in plan:
       if isinstance(step, _Conv):
         layer = _blocks.ConvNorm(channels, **step._asdict(), epsilon=1e-3, rngs=rngs)

@@ -118,7 +118,7 @@ class ResNet(nnx.Module):
     self.stem = (stem if block is PreActivation else _blocks.ConvNorm)(
       input_shape[-1], channels, size, stride=stride, padding=_centred(size), rngs=rngs
     )
-    self.stages = nnx.List()
+    self.stages: nnx.List = nnx.List()
     for i, depth in enumerate(depths):
       filters = width * 2**i
       first = block(channels, filters, 2 if i else 1, rngs)

@@ -27,7 +27,7 @@ class VGG(nnx.Module):
   ) -> None:
     height, width, channels = input_shape
     layer = _blocks.ConvNorm if small else _blocks.Conv
-    self.stages = nnx.List()
+    self.stages: nnx.List = nnx.List()
     for depth, filters in zip(depths, _FILTERS, strict=True):
       inputs = [channels] + [filters] * (depth - 1)
       self.stages.append(nnx.List(layer(n, filters, 3, rngs=rngs) for n in inputs))
