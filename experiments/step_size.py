@@ -12,7 +12,7 @@ import numpy as np
 from twinfuzz_jax import data, fuzzers, fuzzing, kernels, models, training
 
 SETTINGS = [("raw", size) for size in (0.01, 0.1)]
-SETTINGS += [("steepest", size) for size in (0.03, 0.1, 0.25, 0.5, 1.0)]
+SETTINGS += [("steepest", size) for size in (0.01, 0.03, 0.1, 0.25, 1.0)]
 SEEDS = (0, 1, 2)
 MUTATIONS = 10_000
 
@@ -32,14 +32,23 @@ def main(output: str) -> None:
   rows = []
   for rule, size in SETTINGS:
     fuzzer = fuzzers.twinfuzz(step_rule=rule, step_size=size)
-    runs = []
-    for seed, (weak, strong) in pairs.items():
-      options = fuzzing.Options(max_mutations=MUTATIONS, num_seeds=4096, seed=seed)
-      inputs = (fuzzer, strong, dataset.train, budget, options)
-      runs.append(fuzzing.fuzz(*inputs, vulnerable=weak).stats)
-    counts = ("cases", "faults", "new_faults", "origins_broken")
-    means = {k: round(float(np.mean([getattr(r, k) for r in runs])), 1) for k in counts}
-    rows.append({"step_rule": rule, "step_size": size, **means})
+    rows.append({"step_rule": rule, "step_size": size})
+    for kind, seed_attack in (("bim", None), ("clean", [])):
+      runs = []
+      for seed, (weak, strong) in pairs.items():
+        options = fuzzing.Options(
+          max_mutations=MUTATIONS,
+          num_seeds=4096,
+          seed_attack=seed_attack,
+          batch_size=512,
+          seed=seed,
+        )
+        inputs = (fuzzer, strong, dataset.train, budget, options)
+        runs.append(fuzzing.fuzz(*inputs, vulnerable=weak).stats)
+      rows[-1][kind] = {
+        name: round(float(np.mean([getattr(run, name) for run in runs])), 1)
+        for name in ("cases", "faults", "origins_broken")
+      }
     print(rows[-1], flush=True)
   result = {"mutations": MUTATIONS, "seeds": SEEDS, "means": rows}
   pathlib.Path(output).write_text(json.dumps(result, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""DeepFool (Moosavi-Dezfooli et al., 2016): steps to the nearest linearised boundary."""
+"""DeepFool (Moosavi-Dezfooli et al., 2016): steps to the nearest boundary."""
 
 import functools
 from typing import Any

@@ -37,7 +37,7 @@ def parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:
         f"--{name} is not a flag of `{command}`. It belongs to: "
         f"{', '.join(flag.commands)}."
       )
-    text = values[name].value
+    text: Any = values[name].value
     try:
       given[name] = flag.parse(text) if flag.parse else text
     except ValueError as error:

@@ -41,7 +41,7 @@ class TransferSet:
   def digest(self) -> str:
     digest = hashlib.sha256(self.labels.tobytes())
     for name in sorted(self.images):
-      digest.update(np.ascontiguousarray(self.images[name]))
+      digest.update(self.images[name].tobytes())
     return digest.hexdigest()
 
 
@@ -168,6 +168,6 @@ def evaluate(
     test.require_labels(),
     _accuracy.predict(classifier, test, chunk_size=chunk_size),
     withstood,
-    transfer_set and transferred(classifier, transfer_set, chunk_size),
+    transferred(classifier, transfer_set, chunk_size) if transfer_set else None,
     bad,
   )

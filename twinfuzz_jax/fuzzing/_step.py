@@ -200,6 +200,12 @@ def step(
       live,
       chunk_size,
     )
+  if jax.tree.structure(judged["entry_state"]) != jax.tree.structure(
+    parents.entry_state
+  ):
+    raise _errors.InputError(
+      "A mutator must keep the structure of the entry_state that its `init` returns."
+    )
   real = jnp.arange(judged[UNMOVED].shape[1]) < parents.energy[:, None]
   inputs = (judged["scores"], thresholds, real & judged[UNMOVED])
   masks = _survivors(fuzzer.case_filters, *inputs)

@@ -31,6 +31,29 @@ def _reach(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
   return [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
 
 
+def _convolve(
+  x: jax.Array,
+  w: jax.Array,
+  strides: Pair,
+  padding: Sequence[Pair],
+  lhs_dilation: Pair = (1, 1),
+  rhs_dilation: Pair = (1, 1),
+  *,
+  precision: Any,
+) -> jax.Array:
+  if x.shape[1] * x.shape[2] < w.shape[0] * w.shape[1]:
+    # XLA swaps a kernel with a smaller image, and leaves its fast path. So the
+    # padding is made real, behind a barrier that keeps it from being undone.
+    edges = [(*pair, d - 1) for pair, d in zip(padding, lhs_dilation, strict=True)]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = jax.lax.optimization_barrier(x)
+    padding, lhs_dilation = ((0, 0), (0, 0)), (1, 1)
+  layouts = ("NHWC", "HWIO", "NHWC")
+  return jax.lax.conv_general_dilated(
+    x, w, strides, padding, lhs_dilation, rhs_dilation, layouts, precision=precision
+  )
+
+
 def plain(
   a: jax.Array,
   b: jax.Array,
@@ -43,11 +66,7 @@ def plain(
   dilation: Pair = (1, 1),
 ) -> jax.Array:
   """The output, or either gradient, as an NHWC/HWIO convolution."""
-  convolve = functools.partial(
-    jax.lax.conv_general_dilated,
-    dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    precision=precision,
-  )
+  convolve = functools.partial(_convolve, precision=precision)
   if wanted == _trilinear.OUTPUT:
     return convolve(a, b, strides, padding, rhs_dilation=dilation)
   of_image = wanted == _trilinear.IMAGE

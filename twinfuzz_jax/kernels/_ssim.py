@@ -55,7 +55,7 @@ def ssim(
   a, b = jnp.asarray(images), jnp.asarray(origins)
   blur = _blur(*a.shape[-3:-1])
   if tuple(exponents) == (1, 1, 1):
-    return jnp.asarray(dm_pix.ssim(a, b, filter_fn=blur))  # type: ignore[arg-type]
+    return jnp.asarray(dm_pix.ssim(a, b, filter_fn=blur))
   mean_a, mean_b = blur(a), blur(b)
   var_a = jnp.maximum(blur(a * a) - mean_a**2, 1e-14)
   var_b = jnp.maximum(blur(b * b) - mean_b**2, 1e-14)

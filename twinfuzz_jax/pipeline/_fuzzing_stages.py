@@ -28,8 +28,8 @@ def _seed_rows(job: Job) -> np.ndarray:
   rows = inputs.seed_cases.rows_in(inputs.stored_split(s.seed_split))
   if len(rows) and rows.max() < 0:
     raise _errors.InputError(
-      f"No origin of {s.seed_cases} lies in the {s.seed_split} split of this data. Give "
-      "the --dataset and --seed_split that the cases were made from."
+      f"No origin of {s.seed_cases} lies in the {s.seed_split} split of this data. "
+      "Give the --dataset and --seed_split that the cases were made from."
     )
   return rows
 
@@ -55,12 +55,17 @@ def _try_plug_in(job: Job) -> None:
     ).trace()
 
 
-def _fuzz(job: Job, subject: str, twins: dict[str, str]) -> dict[str, Any]:
+def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
   inputs, fuzzer, model = job.inputs, job.inputs.fuzzer, job.model(subject)
   split, starts = _pool(job)
   campaign = fuzzing.Campaign(
-    *(fuzzer, model, split, inputs.budget, inputs.options),
-    **{role: job.model(name) for role, name in twins.items()},
+    fuzzer,
+    model,
+    split,
+    inputs.budget,
+    inputs.options,
+    vulnerable=job.model(twin) if twin == VULNERABLE else None,
+    resistant=job.model(twin) if twin == RESISTANT else None,
     starts=starts,
     prepared=_files.read_arrays(job.path(_PREPARED)) if fuzzer.prepare else None,
   )
@@ -139,8 +144,7 @@ def add_fuzzing(job: Job) -> None:
   if paired:
     _training_stages.add_twins(job)
   subject = job.subject
-  other = VULNERABLE if subject == RESISTANT else RESISTANT
-  twins = {other: other} if paired else {}
+  twin = (VULNERABLE if subject == RESISTANT else RESISTANT) if paired else ""
   if s.seed_cases and (outside := int((_seed_rows(job) < 0).sum())):
     inputs.warnings.append(
       f"{outside} of --seed_cases are left out: their origins are held out or not in "
@@ -159,8 +163,8 @@ def add_fuzzing(job: Job) -> None:
       "fuzz",
       f"Fuzzing with {s.fuzzer}",
       job.facts.key(*method, "eps", "norm", *_POOL, *_LIMITS),
-      functools.partial(_fuzz, job, subject, twins),
-      [subject, *twins, "prepare"],
+      functools.partial(_fuzz, job, subject, twin),
+      [subject, twin, "prepare"],
       [_workdir.CASES, _workdir.FAULTS, GALLERY],
     )
   )

@@ -157,8 +157,8 @@ class Inputs:
     if model.input_shape != shape:
       raise _errors.InputError(
         f"The model takes images of shape {model.input_shape}, but the data's are "
-        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to convert "
-        "them, or --layout if their channels come first."
+        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to "
+        "convert them, or --layout if their channels come first."
       )
     counts = f"The model has {model.num_classes} classes and the data {len(names)}"
     if names and len(names) != model.num_classes:

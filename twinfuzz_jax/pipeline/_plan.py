@@ -87,8 +87,8 @@ def check(job: Job, given: Collection[str]) -> None:
         f"it, or replace --workdir with --from={workdir.path} to make it again."
       )
   outputs = [_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT]
-  for stage in (*job.planned.values(), *job.finished.values()):
-    outputs += stage.outputs
+  outputs += [each for stage in job.planned.values() for each in stage.outputs]
+  outputs += [each for record in job.finished.values() for each in record.outputs]
   workdir.check_free(outputs)
 
 

@@ -126,8 +126,8 @@ def assemble(job: Job) -> dict[str, Any]:
   if fuzz and "export" in records:
     fuzz = fuzz | {"exported": records["export"].result}
   warnings = inputs.warnings + [
-    f"For {entry['bad_gradients']} attacked images, the gradient of `{name}` is zero or "
-    "not finite. Attacks are blind there, so its white-box accuracy may be too high."
+    f"For {entry['bad_gradients']} attacked images, the gradient of `{name}` is zero "
+    "or not finite. Attacks are blind there, so its white-box score may be too high."
     for name, entry in scores.items()
     if entry["bad_gradients"]
   ]

@@ -147,8 +147,8 @@ def _confusions(fuzz: Results, names: Sequence[str]) -> Markup | None:
     "Classes that get confused",
     table(["Label \N{RIGHTWARDS ARROW} prediction", "Faults", ""], rows, "wrap"),
     note(
-      f"The {len(rows)} most frequent of {len(pairs):,} pairs, leaving out origins that "
-      "were misclassified already."
+      f"The {len(rows)} most frequent of {len(pairs):,} pairs, leaving out origins "
+      "that were misclassified already."
     ),
   )
 
@@ -187,8 +187,8 @@ def _fuzzing(results: Results, finds: Mapping[str, np.ndarray] | None) -> list[A
       "Finds",
       _gallery.render(finds, names),
       note(
-        f"Predictions are those of `{fuzz['subject']}`. In a difference, mid-grey is no "
-        "change. faults.csv lists every fault, and cases.npz holds the exact images."
+        f"Predictions are those of `{fuzz['subject']}`. In a difference, mid-grey is "
+        "no change. faults.csv lists every fault, and cases.npz holds the exact images."
       ),
     )
   pair = tag("div", _over_time(fuzz), _confusions(fuzz, names), class_="pair")
@@ -214,6 +214,7 @@ def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
   model, dataset = (pathlib.PurePath(config[k]).name for k in ("model", "dataset"))
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
+  budget = _text.budget(config["norm"], config["eps"])
   first, *rest = _text.verdict(results) or ["Nothing has been run yet."]
   head = tag(
     "head",
@@ -225,9 +226,7 @@ def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
   body = tag(
     "main",
     tag("h1", title),
-    note(
-      f"twinfuzz report, {_text.budget(config['norm'], config['eps'])}, seed {config['seed']}"
-    ),
+    note(f"twinfuzz report, {budget}, seed {config['seed']}"),
     tag(
       "div",
       tag("p", prose(first), class_="lead"),

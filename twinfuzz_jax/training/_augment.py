@@ -27,5 +27,5 @@ def check(names: Sequence[str]) -> None:
 
 def apply(names: Sequence[str], key: jax.Array, image: jax.Array) -> jax.Array:
   for i, name in enumerate(names):
-    image = _AUGMENTATIONS[name](jax.random.fold_in(key, i), image)  # type: ignore[operator]
+    image = _AUGMENTATIONS[name](jax.random.fold_in(key, i), image)
   return image

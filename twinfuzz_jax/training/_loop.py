@@ -51,7 +51,9 @@ def _schedule(recipe: Recipe, total: int) -> np.ndarray:
   return rates.astype(np.float32)
 
 
-def _gather(splits: Sequence[data.Split], rows: np.ndarray) -> tuple[np.ndarray, ...]:
+def _gather(
+  splits: Sequence[data.Split], rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
   """The images and labels at `rows` of the splits laid end to end."""
   images = np.empty((*rows.shape, *splits[0].image_shape), np.float32)
   labels = np.empty(rows.shape, np.int32)
