@@ -60,7 +60,7 @@ setuptools.setup(
     "tpu": ["jax[tpu]"],
     "keras": ["keras>=3.16"],
     "torch": ["torch>=2.9"],
-    "hub": ["huggingface_hub", "safetensors"],
+    "hub": ["huggingface_hub>=1.0", "safetensors>=0.5"],
     "tfds": ["importlib_resources", "tensorflow"],
     "test": [
       "foolbox>=3.3.4",

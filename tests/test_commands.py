@@ -7,8 +7,6 @@ import pathlib
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,7 +14,6 @@ from commands import BRIEF, FEW, SMALL, results, snapshot, twinfuzz
 from PIL import Image
 
 from twinfuzz_jax import data, evaluation, models
-from twinfuzz_jax.pipeline import _settings
 
 ROOT = pathlib.Path(__file__).parents[1]
 NAMES = ["vulnerable", "resistant", "control", "retrained"]
@@ -390,100 +387,96 @@ def test_the_guides_objective_runs_as_a_plug_in(copy, tmp_path, monkeypatch):
   assert "--fuzzer is near_tie" in twinfuzz("fuzz", "--workdir=mine", code=2).err
 
 
-def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):
-  source = "from twinfuzz_jax import fuzzers\ndef make():\n  return fuzzers.twinfuzz(objective=lambda s: s.nope)\n"
-  (tmp_path / "broken_plug_in.py").write_text(source)
-  monkeypatch.chdir(tmp_path)
-  error = twinfuzz("run", "--fuzzer=broken_plug_in:make", *SMALL, code=3).err
-  assert 'broken_plug_in.py", line 3' in error
-  assert not (tmp_path / "runs").exists()
-
-
-@pytest.mark.parametrize(
-  ("arguments", "message"),
-  [
-    ("fuz", "Did you mean fuzz"),
-    ("run --num_case=5", "num_cases"),
-    ("run stray", "--name=value"),
-    ("train --num_cases=5", "belongs to: run, fuzz"),
-    ("run --flagfile=absent.cfg", "absent.cfg"),
-    ("run --eps=8", "--eps=8/255"),
-    ("run --eps=-1", "0 or more"),
-    ("run --eps=nan", "--eps"),
-    ("run --epochs=1.5", "whole number"),
-    ("run --norm=l2", "Give --eps"),
-    ("run --model=lenet6", "lenet5"),
-    ("run --fuzzer=twinfuz", "Did you mean twinfuzz"),
-    ("run --fuzzer=absent:make", "Cannot import"),
-    ("run --fuzzer_args={beta:1}", "not JSON"),
-    ('run --fuzzer_args={"betta":1}', "Did you mean beta"),
-    ('run --fuzzer_args={"agreement":"false"}', "true or false"),
-    ('run --fuzzer_args={"energy":0}', "1 or more"),
-    ("run --seed_attack=bim,pdg", "Unknown attack 'pdg'"),
-    ('run --attack_args={"stepz":1}', "Did you mean steps"),
-    ("run --attacks=cw", "Unknown attack"),
-    ("run --augment=spin", "crop, flip"),
-    ("run --select=best", "random"),
-    ("run --dataset=absent/folder", "absent/folder"),
-    ("run --dataset=bright.npz", "[0, 1]"),
-    ("run --dataset=cut.npz", "truncated"),
-    ("run --dataset=bare.npz", "no labels"),
-    ("run --seed_cases=bare.npz", "no array `images`"),
-    ("retrain --cases=small.npz", "does not fit the model"),
-    ("retrain --cases=eleven.npz", "out of range"),
-    ("run --from=.", "not a work directory"),
-    ("run --workdir=cut.npz", "not a folder"),
-    ("run --workdir=.", "results.json exists"),
-    ("run --vulnerable=x", "resistant twin"),
-    ("evaluate", "no trained model"),
-  ],
-)
-def test_a_mistake_gets_one_message_before_anything_is_written(
-  tmp_path, monkeypatch, arguments, message
-):
-  monkeypatch.chdir(tmp_path)
-  np.savez("bright.npz", x_train=np.full((9, 28, 28), 200.0), y_train=np.arange(9))
-  np.savez("bare.npz", x_train=np.zeros((9, 28, 28)))
-  np.savez("small.npz", images=np.zeros((9, 8, 8)), labels=np.arange(9))
-  np.savez("eleven.npz", images=np.zeros((11, 28, 28)), labels=np.arange(11))
-  pathlib.Path("cut.npz").write_bytes(pathlib.Path("bare.npz").read_bytes()[:999])
-  pathlib.Path("results.json").write_text("mine")
-  before = snapshot(tmp_path)
-  error = twinfuzz(*arguments.split(), code=2).err
-  assert message in error
-  assert error.count("\n") == 1
-  assert snapshot(tmp_path) == before
-
-
 def test_a_newer_format_is_refused(copy):
   stages = json.loads((copy / "stages.json").read_text())
   (copy / "stages.json").write_text(json.dumps(stages | {"format_version": 2}))
   assert "format version 2" in twinfuzz("run", f"--workdir={copy}", code=2).err
 
 
-def test_help_lists_a_commands_own_flags_without_importing_jax():
-  command = [
-    sys.executable,
-    "-X",
-    "importtime",
-    "-m",
-    "twinfuzz_jax",
-    "train",
-    "--help",
-  ]
-  done = subprocess.run(command, capture_output=True, text=True, check=True)
-  listed = set(re.findall(r"^  --(\w+)", done.stdout, re.M))
-  assert listed == {
-    name for name, flag in _settings.FLAGS.items() if "train" in flag.commands
-  }
-  assert done.stdout.index("--epochs") < done.stdout.index("--layout")
-  assert not re.search(r"\| +jax$", done.stderr, re.M)
+def test_resuming_a_branch_takes_nothing_stale_from_its_source(copy, tmp_path):
+  first, second = tmp_path / "first", tmp_path / "second"
+  twinfuzz(
+    "run", f"--from={copy}", f"--workdir={first}", '--fuzzer_args={"min_quality": 2}'
+  )
+  for _ in range(2):
+    twinfuzz("fuzz", f"--from={first}", f"--workdir={second}", "--fuzzer=none")
+    assert list(results(second)["saved_models"]) == NAMES[:3]
+    assert results(second)["gain_over_control"] is None
 
 
-def test_every_experiment_flagfile_parses():
-  from twinfuzz_jax.cli import _flags
+def test_evaluate_does_not_lose_models_by_branching(copy, tmp_path):
+  flags = (f"--from={copy}", f"--workdir={tmp_path}/new")
+  assert "--model=" in twinfuzz("evaluate", *flags, "--eps=0.05", code=2).err
+  gated = twinfuzz("evaluate", *flags, "--attack_size=50", "--min_clean=0.1").out
+  assert "Passed --min_clean=0.1: `retrained`" in gated
 
-  files = list((ROOT / "experiments").glob("*.cfg"))
-  assert files
-  for file in files:
-    assert _flags.parse("run", [f"--flagfile={file}"])["dataset"]
+
+def test_a_control_from_another_start_is_not_compared(finished, tmp_path):
+  workdir, model = f"--workdir={tmp_path}/w", f"--model={finished[0]}/models/vulnerable"
+  flags = (*SMALL, *BRIEF, "--retrain_epochs=1", model)
+  twinfuzz("retrain", workdir, *flags, "--cases=none")
+  twinfuzz("fuzz", workdir, *FEW)
+  twinfuzz("retrain", workdir)
+  twinfuzz("evaluate", workdir, "--attacks=fgsm")
+  assert results(tmp_path / "w")["gain_over_control"] is None
+  assert "its start is resistant but was model" in twinfuzz("run", workdir, code=2).err
+  assert "--attacks" not in (tmp_path / "w/flags.cfg").read_text()
+
+
+def test_test_images_are_recognised_after_they_have_moved(
+  finished, tmp_path, monkeypatch
+):
+  monkeypatch.chdir(tmp_path)
+  test, model = data.load().test, f"--model={finished[0]}/models/vulnerable"
+  for name, rows in (
+    ("old", slice(1, 201)),
+    ("new", slice(201)),
+    ("rest", slice(300, 400)),
+  ):
+    np.savez(name, x=test.images[rows], y=test.labels[rows])
+  twinfuzz(
+    "fuzz", model, "--dataset=old.npz", "--fuzzer=none", "--num_cases=99", "--workdir=a"
+  )
+  error = twinfuzz(
+    "retrain", model, "--dataset=new.npz", "--cases=a/cases.npz", code=2
+  ).err
+  assert "test split" in error
+
+  both = ("--dataset=old.npz", "--test_dataset=rest.npz", "--retrain_epochs=1")
+  twinfuzz("retrain", model, *both, "--cases=none", "--workdir=b")
+  scoring = ("evaluate", "--dataset=old.npz", "--attacks=fgsm", "--workdir=c")
+  assert (
+    "was trained on images of this"
+    in twinfuzz(*scoring, "--model=b/models/control").err
+  )
+  twinfuzz(*scoring, model)
+  assert len(results("c")["evaluations"]) == 2
+
+
+def test_a_new_model_leaves_the_old_ones_preprocessing_behind(finished, tmp_path):
+  weak, strong = (f"--model={finished[0]}/models/{name}" for name in NAMES[:2])
+  twinfuzz(
+    "evaluate",
+    weak,
+    "--std=2",
+    "--attacks=fgsm",
+    "--test_size=200",
+    f"--workdir={tmp_path}/a",
+  )
+  twinfuzz(
+    "evaluate",
+    strong,
+    f"--from={tmp_path}/a",
+    "--attacks=fgsm",
+    f"--workdir={tmp_path}/b",
+  )
+  expected = results(finished[0])["models"]["resistant"]["clean"]
+  assert results(tmp_path / "b")["models"]["model"]["clean"] == expected
+
+
+def test_a_twin_with_its_classes_in_another_order_is_refused(finished, tmp_path):
+  path = finished[0] / "models/vulnerable"
+  model = models.load(path)
+  models.save(model.replace(class_names=model.class_names[::-1]), tmp_path / "m")
+  flags = (f"--model={path}", f"--vulnerable={tmp_path}/m")
+  assert "orders its classes" in twinfuzz("evaluate", *flags, code=2).err

@@ -135,6 +135,7 @@ def test_shapes_outside_the_kernels_bounds_are_refused(padding):
   [
     ((1, 1), "SAME", (1, 1)),
     ((2, 3), "VALID", (1, 1)),
+    ((7, 8), "SAME", (1, 1)),  # Its output is smaller than its kernel.
     ((2, 1), ((0, 3), (2, 1)), (2, 3)),
   ],
 )

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import subprocess
 import sys
 from unittest import mock
@@ -11,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from zoo_references import library
 
-from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax import _errors, data, kernels, models, training
 from twinfuzz_jax.models import _torch
 
 torch = pytest.importorskip("torch")
@@ -133,7 +133,8 @@ def assert_same_to_second_order(classifier, model, count=5):
 
 def assert_written_back(classifier, model, folder, count=2):
   x = images(count, classifier.input_shape)
-  changed = jax.tree.map(lambda a: np.asarray(a) * np.float32(1.1), classifier)
+  split = data.from_arrays(images(8, classifier.input_shape), np.arange(8) % 4)
+  changed = training.train(classifier, split, training.Recipe(epochs=2))
   models.save(changed, folder)
   logits = changed(x)
   assert np.abs(logits - model(nchw(x)).detach().numpy()).max() > 1e-3
@@ -189,20 +190,8 @@ def test_the_hint_sets_only_dynamic_sizes(tmp_path):
   assert_close(jax.nn.log_softmax(classifier(x)), model(nchw(x)))
 
 
-def zoo(package):
-  try:
-    pytest.importorskip("torchvision")
-  except RuntimeError:  # Built for another torch; only its detection code minds.
-    for name in [name for name in sys.modules if name.startswith("torchvision")]:
-      del sys.modules[name]
-    for name in ("nms", "qnms"):
-      torch.library.define(f"torchvision::{name}", "(Tensor a) -> Tensor")
-    importlib.import_module("torchvision")
-  return pytest.importorskip(package)
-
-
 def torchvision_model(kind):
-  tv = zoo("torchvision.models")
+  tv = library("torchvision.models")
   if kind == "resnet":
     model = tv.ResNet(tv.resnet.Bottleneck, [1] * 4, 4, groups=2, width_per_group=4)
     model.layer2 = model.layer3 = model.layer4 = nn.Identity()
@@ -255,7 +244,7 @@ def test_torchvision(kind, tmp_path):
   ],
 )
 def test_timm(name, settings, tmp_path):
-  model = seeded(lambda: zoo("timm").create_model(name, num_classes=4, **settings))
+  model = seeded(lambda: library("timm").create_model(name, num_classes=4, **settings))
   classifier = _torch.load(export(model, tmp_path, shape=(32, 32, 3)))
   x = images(shape=(32, 32, 3))
   assert_close(classifier(x), model(nchw(x)))

@@ -7,6 +7,7 @@ import os
 import pathlib
 import shutil
 import struct
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,14 @@ def atomic(path: pathlib.Path) -> Iterator[pathlib.Path]:
     remove(old)
   finally:
     remove(partial)
+
+
+def scratch(shape: tuple[int, ...]) -> np.ndarray:
+  """Float32 zeros; in a temporary file if they are many."""
+  if 4 * math.prod(shape) <= _MAP_ABOVE:
+    return np.zeros(shape, np.float32)
+  with tempfile.TemporaryFile() as file:
+    return np.memmap(file, np.float32, "w+", shape=shape)
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

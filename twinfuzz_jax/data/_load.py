@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, _resize
+from twinfuzz_jax import _errors, _resize
 from twinfuzz_jax.data import _classes, _dataset, _decode, _formats, _pictures, _readers
 from twinfuzz_jax.data._formats import SAMPLE, Name, holds_pictures
 
@@ -74,8 +74,6 @@ def _order(
     order = _classes.of_folders(folders[0], folders[-1], model, synsets)
   else:
     return (), tables
-  if present:
-    _progress.log.info("Classes, from label 0: %s.", _classes.listed(order.names))
   return order.names, [
     [order.labels[name] for name in names] if names else table
     for names, table in zip(folders, tables, strict=True)

@@ -2,21 +2,18 @@
 
 import collections
 import dataclasses
-import math
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from twinfuzz_jax import attacks, data, evaluation, kernels
+from twinfuzz_jax import _files, attacks, data, evaluation, kernels
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks, _losses
 
 MISCLASSIFIED = "correct_only"
-_MAX_BYTES_IN_MEMORY = 2**29
 
 
 @jax.tree_util.register_static
@@ -31,13 +28,6 @@ def _look_at(shared: tuple[_Filters, Context], row: Any) -> Any:
     seen = Observation(image, origin, label, label, context)
     seen = seen.replace(target=_losses.top_class(seen.logits))
     return seen.target, {each.name: _step.score(each, seen) for each in wanted.filters}
-
-
-def _image_table(count: int, shape: tuple[int, ...]) -> np.ndarray:
-  if 4 * count * math.prod(shape) <= _MAX_BYTES_IN_MEMORY:
-    return np.zeros((count, *shape), np.float32)
-  with tempfile.TemporaryFile() as file:
-    return np.memmap(file, np.float32, "w+", shape=(count, *shape))
 
 
 class Seeds:
@@ -75,7 +65,7 @@ class Seeds:
     self._unused = np.random.default_rng(options.seed).permutation(pool)
 
     self.capacity = len(pool) * max(len(self._attacks), 1)
-    self.images = _image_table(self.capacity, split.image_shape)
+    self.images = _files.scratch((self.capacity, *split.image_shape))
     self.rows, self.targets, self.origin_predictions = np.zeros((3, self.capacity), "i")
     self.origin_hashes = np.zeros(self.capacity, np.uint64)
     self.finished = np.zeros(self.capacity, bool)  # It has all the cases it may have.

@@ -94,6 +94,7 @@ def wrap(
 def trained_on(name: str | os.PathLike[str]) -> list[str]:
   """The sources of the data that this package has trained the named model on."""
   path = pathlib.Path(name).expanduser()
+  path = path.parent if path.is_file() else path  # A file that `save` wrote back.
   if not (path / _folder.DESCRIPTION).exists():
     return []
   return _folder.describe(path).get("trained_on", [])

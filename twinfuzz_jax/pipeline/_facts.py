@@ -11,6 +11,7 @@ from twinfuzz_jax import _errors, _plugins, attacks, models
 from twinfuzz_jax.models import _folder
 from twinfuzz_jax.pipeline import _values
 from twinfuzz_jax.pipeline._inputs import Inputs
+from twinfuzz_jax.pipeline._settings import FLAGS
 from twinfuzz_jax.selection import _order
 
 # These matter only through the fingerprints of data and models. They are kept so
@@ -115,7 +116,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
   # A changed setting explains a changed fingerprint, so it is named instead.
   plain = [name for name in changed if not is_hash(name)]
   if plain:
-    return [f"--{n} is {text(now[n])} but was {text(before[n])}" for n in plain]
+    return [
+      f"{'--' if n in FLAGS else 'its '}{n} is {text(now[n])} but was {text(before[n])}"
+      for n in plain
+    ]
   return [f"--{name} names other contents than before" for name in changed]
 
 

@@ -169,6 +169,13 @@ class Inputs:
           "it on the data's classes."
         )
       self.warnings.append(f"{counts}; label k is taken to mean its output k.")
+    own = model.class_names
+    if own != names and set(own) == set(names) and not self.settings.class_names:
+      raise _errors.InputError(
+        f"A model orders its classes as {', '.join(own[:5])}, ... and the labels here "
+        f"are {', '.join(names[:5])}, ... Score it in a --workdir of its own, or give "
+        "the true order with --class_names."
+      )
     return model if is_numbered(names) else model.replace(class_names=names)
 
   def _with_labels(self, split: data.Split) -> data.Split:

@@ -15,6 +15,7 @@ from twinfuzz_jax.store import _workdir
 MODELS = ("vulnerable", "resistant", "control", "retrained")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED = MODELS
 GIVEN = "model"
+ENTIRE = ":entire"  # Marks a source that was trained on with no fifth held out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +83,9 @@ class Job:
     s = self.settings
     ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
     sources = models_load.trained_on(ancestor)
-    sources += [self.inputs.dataset.train.source] if trained else []
+    if trained:
+      dataset = self.inputs.dataset
+      sources.append(dataset.train.source)
+      sources += [dataset.train.source + ENTIRE] if dataset.whole is None else []
     models.save(model, self.path(f"models/{name}"), trained_on=sources)
     self._models[name] = model

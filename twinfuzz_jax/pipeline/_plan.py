@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from twinfuzz_jax import _errors, _progress, evaluation
+from twinfuzz_jax import _errors, evaluation
 from twinfuzz_jax.pipeline import (
   _facts,
   _fuzzing_stages,
@@ -21,7 +21,7 @@ from twinfuzz_jax.pipeline._job import (
 from twinfuzz_jax.pipeline._scoring_stages import Scored
 from twinfuzz_jax.store import _workdir
 
-_PROBE_MULTIPLY_ADDS = 1e11
+_PROBE_MULTIPLY_ADDS = 10**11
 
 
 def _directory_models(job: Job) -> list[Scored]:
@@ -67,10 +67,21 @@ def keep_matching(job: Job, source: _workdir.Workdir, given: Collection[str]) ->
   before = len(job.finished)
   for name, record in source.stages.items():
     if name in job.finished and name not in job.workdir.stages:
-      reasons = contradictions(job, name, given)
-      if reasons or not all(each in job.finished for each in record.after):
+      # A stage of the same name that this directory made is no input of the source's.
+      same = all(job.finished.get(each) == source.stages[each] for each in record.after)
+      if not same or contradictions(job, name, given):
         del job.finished[name]
   return len(job.finished) < before
+
+
+def check_models_kept(job: Job, source: _workdir.Workdir) -> None:
+  """`evaluate` trains nothing, so it must not lose a model by branching."""
+  if lost := [name for name in MODELS if name in source.stages and not job.has(name)]:
+    raise _errors.InputError(
+      f"With these settings, {' and '.join(lost)} of {source.path} would have to be "
+      "made again, which `run --from` does. To score a model as it is, leave out "
+      f"--from and give --model={source.path}/models/{lost[-1]} with its --dataset."
+    )
 
 
 def check(job: Job, given: Collection[str]) -> None:
@@ -92,24 +103,24 @@ def check(job: Job, given: Collection[str]) -> None:
   workdir.check_free(outputs)
 
 
-def warn_if_near_chance(job: Job) -> None:
+def warn_if_near_chance(job: Job, visitor: Scored | None) -> None:
   """A trained model that guesses has most likely been given the wrong input."""
   inputs = job.inputs
-  if inputs.trains_twins or not inputs.labelled:
-    return
-  size = int(
-    min(max(_PROBE_MULTIPLY_ADDS / max(inputs.model.multiply_adds, 1), 8), 256)
-  )
-  part = inputs.dataset.train.first(size)
-  _progress.log.info("Trying the model on %d images", len(part))
-  predictions = evaluation.predict(
-    inputs.model, part, chunk_size=job.settings.chunk_size
-  )
-  accuracy = evaluation.Accuracy.of(predictions == part.labels)
-  chance = 1 / inputs.model.num_classes
-  if accuracy.value <= chance + 0.15 * (1 - chance):
-    inputs.warnings.append(
-      f"The model gets {accuracy.correct} of {accuracy.size} clean images right, which "
-      "is near chance. Check its preprocessing (--mean, --std, --image_size, --resize) "
-      "and the order of its classes (--class_names)."
-    )
+  given = {
+    "--model": visitor.visitor if visitor else job.given(GIVEN),
+    "--vulnerable": inputs.vulnerable,
+  }
+  for flag, model in given.items():
+    if model is None or not inputs.labelled:
+      continue
+    size = min(max(_PROBE_MULTIPLY_ADDS // max(model.multiply_adds, 1), 8), 256)
+    part = inputs.dataset.train.first(size)
+    predictions = evaluation.predict(model, part, chunk_size=job.settings.chunk_size)
+    accuracy = evaluation.Accuracy.of(predictions == part.labels)
+    chance = 1 / model.num_classes
+    if accuracy.value <= chance + 0.15 * (1 - chance):
+      inputs.warnings.append(
+        f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which "
+        "is near chance. Check its preprocessing (--mean, --std, --image_size, "
+        "--resize) and the order of its classes (--class_names)."
+      )

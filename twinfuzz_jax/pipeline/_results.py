@@ -35,10 +35,10 @@ def versions() -> dict[str, Any]:
   }
 
 
-def config(job: Job) -> dict[str, Any]:
+def config(job: Job, settings: _settings.Settings) -> dict[str, Any]:
   """Every setting that bears on the results."""
   names = [name for name in _settings.FLAGS if name not in _settings.PASSING]
-  values = {name: getattr(job.settings, name) for name in names}
+  values = {name: getattr(settings, name) for name in names}
   return values | {"eps": job.inputs.budget.eps}
 
 
@@ -93,11 +93,12 @@ def _scores(job: Job, about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gain(job: Job, latest: dict[str, dict[str, Any]]) -> Any:
-  """Retrained minus control, image by image, where both were scored alike."""
+  """Retrained minus control, image by image, if both began and were scored alike."""
   if not latest.keys() >= {RETRAINED, CONTROL}:
     return None
   pair = [latest[name]["stages"] for name in (RETRAINED, CONTROL)]
-  if pair[0].get("frozen") != pair[1].get("frozen"):
+  starts = {job.workdir.stages[name].result["start"] for name in (RETRAINED, CONTROL)}
+  if len(starts) > 1 or pair[0].get("frozen") != pair[1].get("frozen"):
     return None
 
   def difference(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
@@ -133,7 +134,7 @@ def assemble(job: Job) -> dict[str, Any]:
   ]
   return {
     "format_version": _workdir.FORMAT_VERSION,
-    "config": config(job) | resolved,
+    "config": config(job, job.settings) | resolved,
     "versions": versions(),
     "commands": workdir.commands,
     "data": {

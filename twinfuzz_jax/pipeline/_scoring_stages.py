@@ -13,7 +13,7 @@ from twinfuzz_jax import _files, _progress, attacks, data, evaluation, models
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _facts
-from twinfuzz_jax.pipeline._job import GIVEN, MODELS, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline._job import ENTIRE, GIVEN, MODELS, VULNERABLE, Job, Stage
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
 
@@ -126,15 +126,21 @@ def _split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   s, dataset = job.settings, job.inputs.dataset
   paths = [s.model, s.vulnerable, *(each.path for each in scored)]
   learnt = {source for p in paths if p for source in models_load.trained_on(p)}
-  if dataset.whole is None:
-    if dataset.test.source in learnt:
-      job.inputs.warnings.append(
-        "The model was trained on images of this test split, so its scores flatter it."
-      )
-    return "test"
+  if dataset.test.source + ENTIRE * (dataset.whole is not None) in learnt:
+    job.inputs.warnings.append(
+      "The model was trained on images of this test split, so its scores flatter it."
+    )
   trained = any(job.has(name) and not job.given(name) for name in MODELS)
-  fresh = command == "evaluate" and not trained and dataset.whole.source not in learnt
-  return "whole" if fresh else "test"
+  if dataset.whole is None or dataset.whole.source in learnt:
+    return "test"
+  if trained or command != "evaluate":
+    return "test"
+  if learnt:
+    job.inputs.warnings.append(
+      "The model was trained here on other data, so all of this set is scored. If it "
+      "is that data with images added, removed or resized, the scores flatter it."
+    )
+  return "whole"
 
 
 def add_scoring(
@@ -151,7 +157,7 @@ def add_scoring(
   source = None
   if job.has(VULNERABLE) or s.vulnerable:
     source = VULNERABLE
-  elif any(map(job.has, MODELS)) or (scored[0].visitor and not inputs.trains_twins):
+  elif any(map(job.has, MODELS)) or (scored[0].visitor and job.has("fuzz")):
     source = GIVEN
   frozen, frozen_file = f"freeze/{source}/{tag}", f"stages/frozen-{source}-{tag}.npz"
   with_twin = key | job.facts.key("vulnerable")

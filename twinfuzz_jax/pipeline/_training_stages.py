@@ -102,17 +102,19 @@ def scored_split_error(source: object) -> _errors.InputError:
 def _chosen(job: Job, cases: _cases.StoredCases) -> data.Split:
   """The cases to train on: the selection, less any from the validation share."""
   inputs, s, count = job.inputs, job.settings, len(cases.split)
-  # Indices without hashes are comparable only within one stored split.
-  if cases.origin_hashes is not None or inputs.dataset.whole is not None:
-    scored = inputs.dataset.test
-    if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
-      scored = data.Split(scored.stored, np.arange(len(scored.stored.pixels)), None)
-    if (cases.rows_in(scored) >= 0).any():
-      raise scored_split_error(cases.path)
+  scored = inputs.dataset.test
+  if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
+    scored = data.Split(scored.stored, np.arange(len(scored.stored.pixels)), None)
+  # Public sets hold a few images twice; a training image is never held out.
+  foreign = cases.rows_in(inputs.stored_split("train")) < 0
+  # Bare indices tell the splits apart only where there is one stored split.
+  comparable = cases.origin_hashes is not None or inputs.dataset.whole is not None
+  if comparable and foreign.any() and (foreign & cases.made_from(scored)).any():
+    raise scored_split_error(cases.path)
   rows = np.arange(count)
   if s.select_size is not None or _order.is_ranking(s.select):
     rows = _order.order(s.select, count, s.seed)
-  rows = rows[cases.rows_in(inputs.validation)[rows] < 0]
+  rows = rows[~(foreign & cases.made_from(inputs.validation))[rows]]
   size = s.select_size
   return cases.split[rows[: round(size * count) if isinstance(size, float) else size]]
 
@@ -126,7 +128,7 @@ def add_retraining(job: Job, name: str) -> None:
     _add_examples(job)
   start = RESISTANT if job.has(RESISTANT) else job.subject
   names, after = ["vulnerable", "retrain_epochs", *_RECIPE], [start, _EXAMPLES]
-  own: dict[str, Any] = {}
+  own: dict[str, Any] = {"start": start}
   given = name == RETRAINED and job.cases_given
   if name == RETRAINED:
     names += ["select", "select_size"]

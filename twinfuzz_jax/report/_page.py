@@ -66,7 +66,7 @@ def _scores(results: Results) -> Markup | None:
   for name, entry in scored.items():
     intervals, transfer = entry["intervals"], entry["transfer"] or {}
     row = [
-      [name, tag("small", _ROLES.get(name, ""))],
+      [_text.row_name(results, name), tag("small", entry["path"] or _ROLES.get(name))],
       _cell(entry["clean"], intervals["clean"]),
       tag(
         "b",
@@ -211,7 +211,9 @@ def _repeat(results: Results) -> Markup:
 
 def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
   config = results["config"]
-  model, dataset = (pathlib.PurePath(config[k]).name for k in ("model", "dataset"))
+  visitor = results["models"].get("model", {}).get("path")
+  names = (visitor or config["model"], config["dataset"])
+  model, dataset = (pathlib.PurePath(name).name for name in names)
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
   budget = _text.budget(config["norm"], config["eps"])

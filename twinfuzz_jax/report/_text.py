@@ -48,6 +48,13 @@ def measure(results: Results) -> str:
   return "accuracy" if results["data"]["labelled"] else "consistency"
 
 
+def row_name(results: Results, name: str) -> str:
+  """A model's name, with its suite where the models' suites differ."""
+  scored = results["models"]
+  mixed = len({entry["suite"] for entry in scored.values()}) > 1
+  return f"{name} ({scored[name]['suite']})" if mixed else name
+
+
 def commands(results: Results) -> list[str]:
   """What to type to repeat the run."""
   chained = ["--workdir=repeat"] if len(results["commands"]) > 1 else []
@@ -159,7 +166,7 @@ def summary(results: Results) -> str:
   head = ["", "clean", *(names or ["transfer"]), "white-box", *["cases"] * on_cases]
   rows = [head] + [
     [
-      name,
+      row_name(results, name),
       percent(entry["clean"]),
       *(percent((entry["transfer"] or {}).get(k)) for k in names or [""]),
       percent(entry["white_box"]["worst_case"]),

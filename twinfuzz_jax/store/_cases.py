@@ -75,11 +75,21 @@ class StoredCases:
     if self.origin_hashes is not None:
       # The same index in another split is another image.
       hashes, used = np.zeros(len(split), np.uint64), np.unique(rows[rows >= 0])
-      for block in np.array_split(used, len(used) // 256 + 1):
-        hashes[block] = _cases.hashes(split.take(block))
+      hashes[used] = _hashes(split[used])
       found = np.flatnonzero(rows >= 0)
       rows[found[hashes[rows[found]] != self.origin_hashes[found]]] = -1
     return rows
+
+  def made_from(self, split: data.Split) -> np.ndarray:
+    """Which cases have their origin in `split`, even if its images have moved."""
+    if self.origin_hashes is None:
+      return self.rows_in(split) >= 0
+    return np.isin(self.origin_hashes, _hashes(split))
+
+
+def _hashes(split: data.Split) -> np.ndarray:
+  blocks = np.array_split(np.arange(len(split)), len(split) // 256 + 1)
+  return np.concatenate([_cases.hashes(split.take(block)) for block in blocks])
 
 
 def read(path: pathlib.Path, *needed: str) -> StoredCases:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from twinfuzz_jax import _errors, attacks, data, kernels, models
+from twinfuzz_jax import _errors, _files, attacks, data, kernels, models
+
+_BLOCK_BYTES = 2**27
 
 
 def adversarial_examples(
@@ -29,9 +31,14 @@ def adversarial_examples(
   _errors.check_number("The adversarial fraction", fraction, 0, 1)
   order = np.random.default_rng(seed).permutation(len(train))
   chosen = order[: round(fraction * len(train))]
-  images, labels = train.take(chosen), train.require_labels()[chosen]
+  images = _files.scratch((len(chosen), *train.image_shape))
+  labels = train.require_labels()[chosen]
   for half, attack in enumerate((attacks.fgsm(), attacks.pgd())):
-    inputs = (vulnerable, images[half::2], labels[half::2], budget)
-    result = attacks.run(attack, *inputs, seed=seed, chunk_size=chunk_size)
-    images[half::2] = result.images
+    every = np.arange(half, len(chosen), 2)
+    for rows in np.array_split(every, images.nbytes // _BLOCK_BYTES + 1):
+      inputs = (vulnerable, train.take(chosen[rows]), labels[rows], budget)
+      result = attacks.run(
+        attack, *inputs, seed=seed, ids=rows // 2, chunk_size=chunk_size
+      )
+      images[rows] = result.images
   return data.from_arrays(images, labels)

@@ -101,7 +101,7 @@ def epochs(
           taken,
           np.uint32(recipe.seed),
           augment=tuple(recipe.augment),
-          chunk_size=recipe.chunk_size or max(classifier.chunk_size, 8),
+          chunk_size=recipe.chunk_size or classifier.chunk_size,
         )
         if not np.isfinite(loss):
           raise _errors.InputError(

@@ -1,0 +1,109 @@
+"""Flags, help, and mistakes that need no earlier run."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from commands import SMALL, snapshot, twinfuzz
+
+from twinfuzz_jax.cli import _flags
+from twinfuzz_jax.pipeline import _settings
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):
+  source = (
+    "from twinfuzz_jax import fuzzers\ndef make():\n"
+    "  return fuzzers.twinfuzz(objective=lambda seen: seen.nope)\n"
+  )
+  (tmp_path / "broken_plug_in.py").write_text(source)
+  monkeypatch.chdir(tmp_path)
+  error = twinfuzz("run", "--fuzzer=broken_plug_in:make", *SMALL, code=3).err
+  assert 'broken_plug_in.py", line 3' in error
+  assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+  ("arguments", "message"),
+  [
+    ("fuz", "Did you mean fuzz"),
+    ("run --num_case=5", "num_cases"),
+    ("run stray", "--name=value"),
+    ("train --num_cases=5", "belongs to: run, fuzz"),
+    ("run --flagfile=absent.cfg", "absent.cfg"),
+    ("run --eps=8", "--eps=8/255"),
+    ("run --eps=-1", "0 or more"),
+    ("run --eps=nan", "--eps"),
+    ("run --epochs=1.5", "whole number"),
+    ("run --norm=l2", "Give --eps"),
+    ("run --model=lenet6", "lenet5"),
+    ("run --fuzzer=twinfuz", "Did you mean twinfuzz"),
+    ("run --fuzzer=absent:make", "Cannot import"),
+    ("run --fuzzer_args={beta:1}", "not JSON"),
+    ('run --fuzzer_args={"betta":1}', "Did you mean beta"),
+    ('run --fuzzer_args={"agreement":"false"}', "true or false"),
+    ('run --fuzzer_args={"energy":0}', "1 or more"),
+    ("run --seed_attack=bim,pdg", "Unknown attack 'pdg'"),
+    ('run --attack_args={"stepz":1}', "Did you mean steps"),
+    ("run --attacks=cw", "Unknown attack"),
+    ("run --augment=spin", "crop, flip"),
+    ("run --select=best", "random"),
+    ("run --dataset=absent/folder", "absent/folder"),
+    ("run --dataset=bright.npz", "[0, 1]"),
+    ("run --dataset=cut.npz", "truncated"),
+    ("run --dataset=bare.npz", "no labels"),
+    ("run --seed_cases=bare.npz", "no array `images`"),
+    ("retrain --cases=small.npz", "does not fit the model"),
+    ("retrain --cases=eleven.npz", "out of range"),
+    ("run --from=.", "not a work directory"),
+    ("run --workdir=cut.npz", "not a folder"),
+    ("run --workdir=.", "results.json exists"),
+    ("run --vulnerable=x", "resistant twin"),
+    ("evaluate", "no trained model"),
+  ],
+)
+def test_a_mistake_gets_one_message_before_anything_is_written(
+  tmp_path, monkeypatch, arguments, message
+):
+  monkeypatch.chdir(tmp_path)
+  np.savez("bright.npz", x_train=np.full((9, 28, 28), 200.0), y_train=np.arange(9))
+  np.savez("bare.npz", x_train=np.zeros((9, 28, 28)))
+  np.savez("small.npz", images=np.zeros((9, 8, 8)), labels=np.arange(9))
+  np.savez("eleven.npz", images=np.zeros((11, 28, 28)), labels=np.arange(11))
+  pathlib.Path("cut.npz").write_bytes(pathlib.Path("bare.npz").read_bytes()[:999])
+  pathlib.Path("results.json").write_text("mine")
+  before = snapshot(tmp_path)
+  error = twinfuzz(*arguments.split(), code=2).err
+  assert message in error
+  assert error.count("\n") == 1
+  assert snapshot(tmp_path) == before
+
+
+def test_help_lists_a_commands_own_flags_without_importing_jax():
+  command = [
+    sys.executable,
+    "-X",
+    "importtime",
+    "-m",
+    "twinfuzz_jax",
+    "train",
+    "--help",
+  ]
+  done = subprocess.run(command, capture_output=True, text=True, check=True)
+  listed = set(re.findall(r"^  --(\w+)", done.stdout, re.M))
+  assert listed == {
+    name for name, flag in _settings.FLAGS.items() if "train" in flag.commands
+  }
+  assert done.stdout.index("--epochs") < done.stdout.index("--layout")
+  assert not re.search(r"\| +jax$", done.stderr, re.M)
+
+
+def test_every_experiment_flagfile_parses():
+  files = list((ROOT / "experiments").glob("*.cfg"))
+  assert files
+  for file in files:
+    assert _flags.parse("run", [f"--flagfile={file}"])["dataset"]

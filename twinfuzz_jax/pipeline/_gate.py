@@ -1,0 +1,42 @@
+"""`evaluate`'s floors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from twinfuzz_jax import _errors
+from twinfuzz_jax.pipeline import _results, _settings
+from twinfuzz_jax.pipeline._job import GIVEN, RESISTANT, RETRAINED
+
+
+def floors(settings: _settings.Settings) -> dict[str, float]:
+  given = {gate: getattr(settings, gate) for gate in _settings.GATES}
+  return {gate: floor for gate, floor in given.items() if floor is not None}
+
+
+def choose(
+  gates: Mapping[str, float], evaluations: list[dict[str, Any]], named: str | None
+) -> str:
+  """The model to judge: the one `named` by --model, else the one a user would ship."""
+  by_name = {about["model"]: about for about in evaluations}
+  name = next(n for n in (named, RETRAINED, RESISTANT, GIVEN, *by_name) if n in by_name)
+  if "min_transfer" in gates and "transfer" not in by_name[name]["stages"]:
+    raise _errors.InputError(f"--min_transfer cannot be judged. {_results.NO_TRANSFER}")
+  return by_name[name]["model"]
+
+
+def judge(
+  gates: Mapping[str, float], scores: Mapping[str, Any]
+) -> tuple[list[str], bool]:
+  """A line for each floor, and whether all are met."""
+  values = {
+    "min_clean": scores["clean"],
+    "min_transfer": min((scores["transfer"] or {}).values(), default=0.0),
+    "min_white_box": scores["white_box"]["worst_case"],
+  }
+  met = {gate: values[gate] >= floor for gate, floor in gates.items()}
+  lines = [
+    f"{'Passed' if ok else 'FAILED'} --{gate}={gates[gate]:g}: `{scores['model']}` "
+    f"scores {values[gate]:.4f}."
+    for gate, ok in met.items()
+  ]
+  return lines, all(met.values())

@@ -1,0 +1,88 @@
+"""Which settings a command takes from its directory, and which it leaves there."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from twinfuzz_jax import models
+from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline._job import MODELS
+from twinfuzz_jax.store import _workdir
+
+Flags = dict[str, Any]
+
+_OF_A_MODEL = ("mean", "std", "definition")
+_OF_AN_EVALUATION = ("attacks", "attack_args", "suite", "cases")
+# A new value of the first makes inherited values of the others meaningless.
+_GOVERNS = {
+  "dataset": ("test_dataset", "test_domain", "class_names", "layout"),
+  "model": (*_OF_A_MODEL, "resize", "vulnerable", "fine_tune"),
+  "norm": ("eps",),
+  "fuzzer": ("fuzzer_args",),
+  "seed_attack": ("seed_cases",),
+  "seed_cases": ("seed_attack",),
+  "attacks": ("attack_args",),
+}
+
+
+class Sorted(NamedTuple):
+  """A command's flags, by how far they reach."""
+
+  effective: Flags  # Inherited and given: what this command runs with.
+  visitor: Flags  # A model from outside that `evaluate` brings, if any.
+  binding: set[str]  # The given ones that no finished stage may contradict.
+  kept: Flags  # What later commands inherit.
+  repeating: Flags  # What flags.cfg holds.
+  typed: Flags  # What repeats this command, after the directory's earlier ones.
+
+
+def _merge(old: Mapping[str, Any], new: Mapping[str, Any]) -> Flags:
+  before, stale = _settings.Settings(old), set()
+  for name, dependants in _GOVERNS.items():
+    if name in new and new[name] != getattr(before, name):
+      stale |= set(dependants)
+  if "suite" in new and before.attacks:
+    stale |= {"attacks", "attack_args"}
+  return _without(old, stale) | dict(new)
+
+
+def _without(flags: Mapping[str, Any], names: Any) -> Flags:
+  return {name: value for name, value in flags.items() if name not in names}
+
+
+def sort(
+  command: str,
+  given: Mapping[str, Any],
+  workdir: _workdir.Workdir,
+  source: _workdir.Workdir,
+) -> Sorted:
+  given = dict(given)
+  for name in given.keys() & {"model", "vulnerable"}:
+    path = os.path.expanduser(given[name])
+    if given[name] not in models.ARCHITECTURES and os.path.exists(path):
+      given[name] = os.path.abspath(path)
+  inherited = workdir.flags if workdir.commands else source.flags
+
+  scoring = command == "evaluate"
+  has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}
+  known = (None, *models.ARCHITECTURES, inherited.get("model"))
+  visitor = {}
+  if scoring and (has_subject or workdir.stages) and given.get("model") not in known:
+    visitor = {k: given[k] for k in ("model", *_OF_A_MODEL) if k in given}
+  shared = _without(given, visitor)
+
+  local = set(_OF_AN_EVALUATION) if scoring else set()
+  if shared.get("cases") == "none":
+    local.add("cases")
+  kept = _merge(inherited, _without(shared, {*local, *_settings.PASSING}))
+  # Cases named for retraining are not thereby to be scored on.
+  effective = _merge(_without(inherited, ["cases"] if scoring else []), shared)
+  typed = given if source is workdir else effective | visitor
+  return Sorted(
+    effective,
+    visitor,
+    shared.keys() - local - {"cases"},
+    kept,
+    effective | visitor if scoring and not has_subject else kept,
+    _without(typed, ("workdir", "from")),
+  )
