@@ -14,6 +14,7 @@ from commands import BRIEF, FEW, SMALL, results, snapshot, twinfuzz
 from PIL import Image
 
 from twinfuzz_jax import data, evaluation, models
+from twinfuzz_jax.report import _text
 
 ROOT = pathlib.Path(__file__).parents[1]
 NAMES = ["vulnerable", "resistant", "control", "retrained"]
@@ -480,3 +481,13 @@ def test_a_twin_with_its_classes_in_another_order_is_refused(finished, tmp_path)
   models.save(model.replace(class_names=model.class_names[::-1]), tmp_path / "m")
   flags = (f"--model={path}", f"--vulnerable={tmp_path}/m")
   assert "orders its classes" in twinfuzz("evaluate", *flags, code=2).err
+
+
+def test_few_seeds_are_pointed_out_with_the_flag_that_widens_them(finished):
+  found = results(finished[0])
+  assert "descend from only" not in _text.summary(found)
+  few = {"candidates": 903, "seeds": 3, "candidates_removed": {"agreement": 900}}
+  summary = _text.summary(found | {"fuzz": found["fuzz"] | few})
+  assert (
+    "only 3 seeds. Of 903 candidates, agreement removed 900. Lower --eps" in summary
+  )

@@ -6,6 +6,7 @@ from typing import Any
 
 Results = Mapping[str, Any]
 
+_FEW_SEEDS = 0.01  # As a share of the candidates.
 REMOVED = {
   "correct_only": "the subject is wrong on the clean image",
   "agreement": "the twins disagree",
@@ -61,25 +62,22 @@ def commands(results: Results) -> list[str]:
   return [shlex.join(["twinfuzz", *each, *chained]) for each in results["commands"]]
 
 
-def _why_empty(fuzz: Results) -> str:
-  what, removed = "mutants", fuzz["mutants_removed"]
-  if not fuzz["seeds"]:
-    what, removed = "candidates", fuzz["candidates_removed"]
+def _losses(fuzz: Results, what: str, left: int) -> str:
+  """What each filter removed of the candidates or mutants, and how to lose fewer."""
+  removed = fuzz[f"{what}_removed"]
   if not any(removed.values()):
-    return f"Fuzzing found no cases: it stopped because {STOPPED[fuzz['stopped_by']]}."
-  causes = [f"{name} removed {n:,}" for name, n in removed.items() if n]
-  remedies = _REMEDIES | fuzz["remedies"]
-  return (
-    f"Fuzzing found no {'cases' if fuzz['seeds'] else 'seeds'}. Of "
-    f"{sum(removed.values()):,} {what}, {', '.join(causes)}. "
-    f"{remedies.get(max(removed, key=removed.get), '')}"
-  ).strip()
+    return f"It stopped because {STOPPED[fuzz['stopped_by']]}."
+  causes = ", ".join(f"{name} removed {n:,}" for name, n in removed.items() if n)
+  remedy = (_REMEDIES | fuzz["remedies"]).get(max(removed, key=removed.get), "")
+  return f"Of {sum(removed.values()) + left:,} {what}, {causes}. {remedy}".strip()
 
 
 def _finds(results: Results) -> str:
   fuzz = results["fuzz"]
+  if not fuzz["seeds"]:
+    return f"Fuzzing found no seeds. {_losses(fuzz, 'candidates', 0)}"
   if not fuzz["cases"]:
-    return _why_empty(fuzz)
+    return f"Fuzzing found no cases. {_losses(fuzz, 'mutants', 0)}"
   line = (
     f"Fuzzing found {fuzz['cases']:,} cases, {fuzz['faults']:,} of them faults of "
     f"`{fuzz['subject']}`."
@@ -91,6 +89,9 @@ def _finds(results: Results) -> str:
     )
   else:
     line += f" They change its prediction on {fuzz['origins_broken']:,} images."
+  if fuzz["seeds"] < _FEW_SEEDS * fuzz["candidates"]:
+    losses = _losses(fuzz, "candidates", fuzz["seeds"])
+    line += f" All descend from only {fuzz['seeds']:,} seeds. {losses}"
   if saved := fuzz.get("exported"):
     line += (
       f" Of {saved['tried']:,} rounded to 8 bits, {saved['survived']:,} are still "
