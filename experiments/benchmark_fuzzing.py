@@ -19,7 +19,7 @@ from absl import app, flags
 
 DATASET = flags.DEFINE_string("dataset", "data/fashion_mnist", "28x28 grey images.")
 TRAINED = flags.DEFINE_string("trained", None, "A work directory of `train` alone.")
-PAIRS = flags.DEFINE_integer("pairs", 7, "Alternating pairs.")
+PAIRS = flags.DEFINE_integer("pairs", 5, "Alternating pairs.")
 LONG = flags.DEFINE_float("long_seconds", 60, "The length of the long run.")
 OUTPUT = flags.DEFINE_string("output", None, "Where to write the JSON.")
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-EPS, BETA, STEP_SIZE, STEPS, THRESHOLD = 0.1, 10.0, 0.25, 2, 0.7
+EPS, BETA, STEP_SIZE, STEPS, THRESHOLD = 0.1, 10.0, 0.03, 2, 0.7
 Model = Callable[[torch.Tensor], torch.Tensor]
 
 

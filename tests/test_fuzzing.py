@@ -118,6 +118,24 @@ def test_a_mutation_follows_the_papers_objective(twins, fuzz, sample):
   )
 
 
+def test_the_default_step_is_the_room_that_the_seed_has_left(twins, sample):
+  split = data.from_arrays(0.3 + 0.4 * sample.train.images[:60])
+  starts = split.images + np.repeat(np.float32([0, 0.06, 0.1]), 20)[:, None, None, None]
+  fuzzer = fuzzers.twinfuzz(
+    objective=lambda seen: -seen.image.sum(),
+    agreement=False,
+    quality=None,
+    energy=1,
+    bounded=False,
+  )
+  options = fuzzing.Options(max_mutations=60, batch_size=64)
+  inputs = (fuzzer, twins[1], split, BUDGET, options)
+  cases = fuzzing.fuzz(*inputs, vulnerable=twins[0], starts=starts).cases
+  lengths = (starts[cases.origins] - cases.images).mean((1, 2, 3))
+  factors = lengths / (0.1 * np.array([1, 0.4, 0.03])[cases.origins // 20])
+  assert 0.499 < factors.min() < 0.6 < 1.4 < factors.max() < 1.501
+
+
 @pytest.mark.skipif(kernels.kernel_path() == "plain", reason="counts native calls")
 def test_a_mutation_costs_six_passes(twins, sample):
   options = fuzzing.Options(batch_size=128)
@@ -154,7 +172,7 @@ def test_the_authors_rule_records_changes_of_class(fuzz):
 
 @pytest.mark.slow
 def test_noise_steps_as_far_and_gains_less(fuzz, sample):
-  settings = {"agreement": False, "quality": None, "energy": 1, "bounded": False}
+  settings = {"agreement": False, "quality": None, "energy": 1, "step_size": 0.25}
   split = data.from_arrays(0.25 + sample.train.images[:100] / 2)
   guided, blind = (
     fuzz(factory(**settings), split, seed_attack=[], max_mutations=100).cases

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, _plugins, fuzzing, kernels
 from twinfuzz_jax.fuzzing import Observation
@@ -34,7 +35,7 @@ def twinfuzz(
   drop: float = 0.25,
   exponents: tuple[float, float, float] = (1.0, 1.0, 1.0),
   energy: int = 2,
-  step_size: float = 0.25,
+  step_size: float | None = None,
   step_rule: str = "steepest",
   record: str = "monitor",
   bounded: bool = True,
@@ -54,8 +55,9 @@ def twinfuzz(
     drop: The share of the first candidates that the quality threshold removes.
     exponents: SSIM's weights of luminance, contrast and structure.
     energy: The mutations in one visit.
-    step_size: See `fuzzing.ascend`.
-    step_rule: "steepest", or the authors' "raw" gradient (their size is 0.1).
+    step_size: See `fuzzing.ascend`. By default, for "steepest", the share of the
+      budget that the seed has left, but at least 0.03; for "raw", 0.1.
+    step_rule: "steepest", or the authors' "raw" gradient.
     record: What makes a case: passing the "monitor", or as in the authors' code
       a "class_change" from the seed's agreed class.
     bounded: False lets mutants leave the budget's ball.
@@ -77,6 +79,8 @@ def twinfuzz(
   if record not in rules:
     raise _errors.unknown("rule for recording", record, rules)
 
+  default_size = 0.1 if step_rule == "raw" else _room_left
+
   return fuzzing.Fuzzer(
     needs_twin=True,
     seed_attack=("bim",),
@@ -84,7 +88,7 @@ def twinfuzz(
     mutator=fuzzing.ascend(
       paper_objective if objective is None else objective,  # Eq. 6
       steps=energy,
-      step_size=step_size,
+      step_size=default_size if step_size is None else step_size,
       rule=step_rule,
       transform=_scramble if random_signs else None,
     ),
@@ -94,6 +98,11 @@ def twinfuzz(
     scores={"fol": lambda seen: seen.fol, "lib": information},
     bounded=bounded,
   )
+
+
+def _room_left(seed: Observation) -> jax.Array:
+  """A clean seed has far to go; an attacked one lies near a boundary already."""
+  return jnp.fmax(1 - seed.distance / seed.budget.eps, 0.03)
 
 
 def _scramble(gradient: jax.Array, key: jax.Array) -> jax.Array:

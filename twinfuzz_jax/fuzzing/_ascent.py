@@ -16,7 +16,7 @@ def ascend(
   objective: _parts.Objective,
   *,
   steps: int,
-  step_size: float,
+  step_size: float | _parts.Objective,
   rule: str = "steepest",
   jitter: float = 0.5,
   transform: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
@@ -26,7 +26,7 @@ def ascend(
   Args:
     objective: A scalar of one `Observation`.
     steps: The steps in one visit.
-    step_size: See `rule`.
+    step_size: See `rule`. A function gives each lineage its own, from its seed.
     rule: "steepest" moves `step_size * eps` in the budget's norm (for Linf, along
       the gradient's sign); "raw" moves `step_size` times the gradient.
     jitter: Each step is scaled by a draw from U(1 - jitter, 1 + jitter).
@@ -36,8 +36,12 @@ def ascend(
     raise _errors.unknown("step rule", rule, _RULES)
   if not callable(objective):
     raise _errors.InputError(f"An objective must be a function, not {objective!r}.")
-  _errors.check_number("step_size", step_size, 0)
+  if not callable(step_size):
+    _errors.check_number("step_size", step_size, 0)
   _errors.check_number("jitter", jitter, 0, 1)
+
+  def init(seed: Observation) -> jax.Array:
+    return jnp.float32(step_size(seed) if callable(step_size) else step_size)
 
   def step(parent: Observation, key: jax.Array) -> Observation:
     def height(image: jax.Array) -> jax.Array:
@@ -52,7 +56,8 @@ def ascend(
     direction = jax.grad(height)(parent.image)
     if transform:
       direction = transform(direction, transform_key)
-    size = step_size * jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
+    factor = jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
+    size = parent.entry_state * factor
     if rule == "steepest":
       direction = kernels.steepest(direction, parent.budget.norm)
       size *= parent.budget.eps
@@ -60,4 +65,4 @@ def ascend(
     moved = kernels.mutate(parent.image, direction, size, parent.origin, None)
     return parent.replace(image=moved)
 
-  return _parts.Mutator(step, children=steps)
+  return _parts.Mutator(step, children=steps, init=init)
