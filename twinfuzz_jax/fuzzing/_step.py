@@ -200,9 +200,8 @@ def step(
       live,
       chunk_size,
     )
-  if jax.tree.structure(judged["entry_state"]) != jax.tree.structure(
-    parents.entry_state
-  ):
+  states = (judged["entry_state"], parents.entry_state)
+  if len({jax.tree.structure(state) for state in states}) > 1:
     raise _errors.InputError(
       "A mutator must keep the structure of the entry_state that its `init` returns."
     )
