@@ -178,7 +178,11 @@ def test_noise_steps_as_far_and_gains_less(fuzz, sample):
     fuzz(factory(**settings), split, seed_attack=[], max_mutations=100).cases
     for factory in (fuzzers.twinfuzz, fuzzers.noise)
   )
-  np.testing.assert_allclose(guided.scores["distance"], blind.scores["distance"], 1e-4)
+  # A mutant that lands on a boundary is no case, so pair them by origin.
+  both, a, b = np.intersect1d(guided.origins, blind.origins, return_indices=True)
+  assert len(both) >= 98
+  lengths = guided.scores["distance"][a], blind.scores["distance"][b]
+  np.testing.assert_allclose(*lengths, 1e-4)
   assert guided.scores["lib"].mean() > blind.scores["lib"].mean() + 0.5
 
 
