@@ -44,12 +44,12 @@ def atomic(path: pathlib.Path) -> Iterator[pathlib.Path]:
     remove(partial)
 
 
-def scratch(shape: tuple[int, ...]) -> np.ndarray:
-  """Float32 zeros; in a temporary file if they are many."""
-  if 4 * math.prod(shape) <= _MAP_ABOVE:
-    return np.zeros(shape, np.float32)
+def scratch(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+  """Zeros; in a temporary file if they are many."""
+  if np.dtype(dtype).itemsize * math.prod(shape) <= _MAP_ABOVE:
+    return np.zeros(shape, dtype)
   with tempfile.TemporaryFile() as file:
-    return np.memmap(file, np.float32, "w+", shape=shape)
+    return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

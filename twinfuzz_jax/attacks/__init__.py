@@ -1,7 +1,25 @@
 """Adversarial attacks, each a function of one image, under one driver."""
 
+from twinfuzz_jax.attacks._apgd import apgd_ce, apgd_t
+from twinfuzz_jax.attacks._carlini_wagner import cw
 from twinfuzz_jax.attacks._deepfool import deepfool
 from twinfuzz_jax.attacks._driver import Attack, Result, run
 from twinfuzz_jax.attacks._gradient import bim, fgsm, mim, pgd
+from twinfuzz_jax.attacks._jsma import jsma
+from twinfuzz_jax.attacks._square import square
 
-__all__ = ["Attack", "Result", "bim", "deepfool", "fgsm", "mim", "pgd", "run"]
+__all__ = [
+  "Attack",
+  "Result",
+  "apgd_ce",
+  "apgd_t",
+  "bim",
+  "cw",
+  "deepfool",
+  "fgsm",
+  "jsma",
+  "mim",
+  "pgd",
+  "run",
+  "square",
+]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,11 @@ from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.data import _arrays
 from twinfuzz_jax.kernels import _chunks, _losses
 
+# A chunk costs as much as its slowest image, padding and all, so long attacks get
+# small ones.
+_LONG, _LONG_CHUNK = 150, 32
+
+T = TypeVar("T")
 Perturb = Callable[
   [models.Classifier, jax.Array, jax.Array, kernels.Budget, jax.Array], jax.Array
 ]
@@ -39,6 +44,22 @@ class Result(NamedTuple):
   success: np.ndarray  # Misclassified, whether or not the clean image was.
   distances: np.ndarray  # From the clean image, in the budget's norm.
   bad_gradients: np.ndarray  # Zero or not finite, so the attack had no guidance.
+
+
+def is_error(logits: jax.Array, label: jax.Array) -> jax.Array:
+  """Misclassified, by so much that the driver's own pass will agree."""
+  return kernels.margin(logits, label) > _losses.slack(logits)
+
+
+def repeat(
+  step: Callable[[T], T], start: T, more: Callable[[T], Any], done: Callable[[T], Any]
+) -> T:
+  """Steps while `more`, which is alike for all images, until a whole chunk is `done`.
+
+  An image that is done is stepped on with the rest, so `step` must keep its result.
+  The shared counter spares `vmap` from masking the whole state at every step.
+  """
+  return jax.lax.while_loop(lambda c: more(c) & ~_chunks.all_rows(done(c)), step, start)
 
 
 def _attack_one(shared: Any, row: Any) -> Result:
@@ -104,11 +125,15 @@ def run(
   ids = np.asarray(np.arange(len(split)) if ids is None else ids, np.int32)
   # With no budget at all, even a minimal attack may not move.
   radius = budget.eps if project or not attack.minimal or not budget.eps else np.inf
+  if chunk_size is None:
+    chunk_size = classifier.chunk_size
+    if attack.passes > _LONG and jax.default_backend() == "cpu":
+      chunk_size = min(chunk_size, _LONG_CHUNK)
   return _chunks.map_blocks(
     _attack_one,
     (attack, classifier, budget, float(radius), np.uint32(seed)),
     lambda part: (split.take(part), labels[part], ids[part]),
     len(split),
-    classifier.chunk_size if chunk_size is None else chunk_size,
+    chunk_size,
     attack.name,
   )

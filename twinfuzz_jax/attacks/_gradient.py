@@ -18,18 +18,6 @@ from twinfuzz_jax.kernels import _budget
 _LOSSES = {"cross_entropy": kernels.log_odds, "margin": kernels.margin}
 
 
-def _uniform_in_ball(
-  key: jax.Array, image: jax.Array, budget: kernels.Budget
-) -> jax.Array:
-  if budget.norm == "linf":
-    unit = jax.random.uniform(key, image.shape, minval=-1.0, maxval=1.0)
-  else:
-    # Dropping two coordinates of a uniform point on a sphere leaves a uniform ball.
-    point = jax.random.normal(key, (image.size + 2,))
-    unit = (point[2:] / jnp.linalg.norm(point)).reshape(image.shape)
-  return kernels.mutate(image, unit, budget.eps, image, budget)
-
-
 def _ascent(
   name: str,
   *,
@@ -67,7 +55,7 @@ def _ascent(
       x = kernels.mutate(x, direction, step_size * budget.eps, image, budget)
       return x, momentum, worst, jnp.fmax(margin, worst_margin)
 
-    start = _uniform_in_ball(key, image, budget) if random_start else image
+    start = _budget.uniform_in_ball(key, image, budget) if random_start else image
     carry = (start, jnp.zeros_like(image), image, jnp.zeros(()))
     last, _, worst, worst_margin = jax.lax.fori_loop(0, steps, step, carry)
     if not keep_errors:

@@ -7,7 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.attacks import _deepfool, _driver, _gradient
+from twinfuzz_jax.attacks import (
+  _apgd,
+  _carlini_wagner,
+  _deepfool,
+  _driver,
+  _gradient,
+  _jsma,
+  _square,
+)
 
 _FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
   "fgsm": _gradient.fgsm,
@@ -16,6 +24,11 @@ _FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
   "pgd": _gradient.pgd,
   "pgd_margin": functools.partial(_gradient.pgd, loss="margin"),
   "deepfool": _deepfool.deepfool,
+  "apgd_ce": _apgd.apgd_ce,
+  "apgd_t": _apgd.apgd_t,
+  "square": _square.square,
+  "cw": _carlini_wagner.cw,
+  "jsma": _jsma.jsma,
 }
 
 

@@ -8,6 +8,7 @@ from twinfuzz_jax.evaluation._scores import (
   evaluate,
   freeze,
   quick,
+  standard,
 )
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
   "freeze",
   "predict",
   "quick",
+  "standard",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, attacks, data, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.evaluation import _accuracy
+from twinfuzz_jax.evaluation import _accuracy, _doubts
 from twinfuzz_jax.evaluation._accuracy import Accuracy
 
 
@@ -19,6 +19,7 @@ class Suite(NamedTuple):
 
   transfer: Sequence[attacks.Attack]
   white_box: Sequence[attacks.Attack]
+  cascade: bool = False  # Each white-box attack gets only the images still standing.
 
 
 def quick() -> Suite:
@@ -27,6 +28,12 @@ def quick() -> Suite:
     (attacks.deepfool(), attacks.bim(), attacks.mim(), attacks.fgsm(), attacks.pgd()),
     (attacks.pgd(), attacks.pgd(loss="margin")),
   )
+
+
+def standard() -> Suite:
+  """White-box: APGD-CE, targeted APGD and Square, each on what the last left."""
+  chosen = (attacks.apgd_ce(), attacks.apgd_t(), attacks.square())
+  return Suite(quick().transfer, chosen, cascade=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,10 +58,13 @@ class Scores:
 
   labels: np.ndarray  # [N]
   predictions: np.ndarray  # [N], on the clean images.
-  # By attack, [M] for the first M images: right both clean and attacked.
+  attacked_right: np.ndarray  # [M]: which of the attacked images are right when clean.
+  # By attack, [M] for the first M images: right both clean and attacked. In a
+  # cascade, also after the attacks before it.
   withstood: Mapping[str, np.ndarray]
   transferred: Mapping[str, np.ndarray] | None  # By attack, right on the frozen set.
   bad_gradients: int  # Attacked images whose gradient was zero or not finite.
+  warnings: Sequence[str] = ()  # Reasons to doubt the white-box score.
 
   @property
   def standing(self) -> np.ndarray:
@@ -77,9 +87,10 @@ class Scores:
     return {name: Accuracy.of(right) for name, right in self.transferred.items()}
 
 
-def default_attack_size(classifier: models.Classifier) -> int:
-  """1,000 images, or fewer for a model that costs more than a small ResNet."""
-  size = 2e10 / max(classifier.multiply_adds, 1)
+def default_attack_size(classifier: models.Classifier, suite: Suite | None) -> int:
+  """1,000 images, or fewer where that would take a CPU more than some minutes."""
+  passes = sum(attack.passes for attack in (suite or quick()).white_box)
+  size = min(2e10, 1e13 / max(passes, 1)) / max(classifier.multiply_adds, 1)
   return next(n for n in (1000, 500, 200, 100, 32, 16) if n <= max(size, 16))
 
 
@@ -105,7 +116,8 @@ def freeze(
   """Attacks `source` on the first test images. DeepFool is left unprojected."""
   chosen = (suite or quick()).transfer
   _check_names(chosen)
-  part = test.first(default_attack_size(source) if attack_size is None else attack_size)
+  size = default_attack_size(source, suite) if attack_size is None else attack_size
+  part = test.first(size)
   labels = part.require_labels()
   run = functools.partial(attacks.run, seed=seed, project=False, chunk_size=chunk_size)
   results = {a.name: run(a, source, part.images, labels, budget) for a in chosen}
@@ -148,26 +160,50 @@ def evaluate(
     seed: The attacks' randomness.
     chunk_size: Images per device at once; by default the model's.
   """
-  chosen = (suite or quick()).white_box
-  _check_names(chosen)
+  suite = suite or quick()
+  _check_names(suite.white_box)
   _driver.check_inputs(classifier, test.image_shape, test.require_labels())
-  size = default_attack_size(classifier) if attack_size is None else attack_size
+  size = default_attack_size(classifier, suite) if attack_size is None else attack_size
   part = test.first(size)
   labels = part.require_labels()
   right = _accuracy.predict(classifier, part, chunk_size=chunk_size) == labels
   # Only images that are right to begin with have anything to lose.
-  rows = np.flatnonzero(right)
-  inputs = (classifier, part.take(rows), labels[rows], budget)
-  withstood, bad = {}, 0
-  for attack in chosen:
-    result = attacks.run(attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size)
-    withstood[attack.name] = right.copy()
-    withstood[attack.name][rows] = ~result.success
-    bad = int(result.bad_gradients.sum())
+  exposed, withstood, bad = right, {}, np.zeros(len(part), bool)
+  for attack in suite.white_box:
+    rows = np.flatnonzero(exposed)
+    withstood[attack.name] = exposed.copy()
+    if len(rows):
+      inputs = (classifier, part.take(rows), labels[rows], budget)
+      result = attacks.run(attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size)
+      withstood[attack.name][rows], bad[rows] = ~result.success, result.bad_gradients
+    exposed = withstood[attack.name] if suite.cascade else right
   return Scores(
     test.require_labels(),
     _accuracy.predict(classifier, test, chunk_size=chunk_size),
+    right,
     withstood,
     transferred(classifier, transfer_set, chunk_size) if transfer_set else None,
-    bad,
+    int(bad.sum()),
+    _doubts.about(classifier, part, withstood, int(bad.sum())),
   )
+
+
+def accuracy_by_eps(
+  classifier: models.Classifier,
+  test: data.Split,
+  budgets: Sequence[kernels.Budget],
+  *,
+  seed: int = 0,
+  chunk_size: int | None = None,
+) -> np.ndarray:
+  """`[len(budgets), N]`: which images withstand PGD-20 at each growing budget."""
+  labels = test.require_labels()
+  standing = _accuracy.predict(classifier, test, chunk_size=chunk_size) == labels
+  curve = []
+  for budget in budgets:
+    if budget.eps and len(rows := np.flatnonzero(standing)):
+      inputs = (attacks.pgd(), classifier, test.take(rows), labels[rows], budget)
+      result = attacks.run(*inputs, seed=seed, ids=rows, chunk_size=chunk_size)
+      standing[rows] = ~result.success
+    curve.append(standing.copy())
+  return np.array(curve)

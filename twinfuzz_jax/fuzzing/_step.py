@@ -15,7 +15,6 @@ from twinfuzz_jax.kernels import _chunks, _losses
 # What a child must be besides past the fuzzer's own filters.
 UNMOVED = "unmoved"  # Its gradient was zero or not finite, or it is in a corner.
 UNDECIDED = "undecided"  # Rounding could change its class, so it might not replay.
-_MARGIN = 1e-4  # Of the leading logit's size, or of 1 if that is larger.
 # Unrolled, a child's judging passes also serve the next mutation.
 _MAX_UNROLLED = 5
 
@@ -81,9 +80,7 @@ def make_child(
 
 def _is_decided(logits: jax.Array) -> jax.Array:
   gap = -kernels.margin(logits, logits.argmax())
-  return jnp.isfinite(logits).all() & (
-    gap > _MARGIN * jnp.maximum(abs(logits.max()), 1)
-  )
+  return jnp.isfinite(logits).all() & (gap > _losses.slack(logits))
 
 
 def _judge(fuzzer: _parts.Fuzzer, child: Observation, before: jax.Array) -> Any:
@@ -109,7 +106,9 @@ def _judge(fuzzer: _parts.Fuzzer, child: Observation, before: jax.Array) -> Any:
 
 def _children(fuzzer: _parts.Fuzzer, parent: Observation, key: jax.Array) -> Any:
   """`_judge` of each of a parent's children, stacked."""
-  mutator = fuzzer.mutator
+  mutator, (begin_key, key) = fuzzer.mutator, jax.random.split(key)
+  if mutator and mutator.begin:
+    parent = parent.replace(entry_state=mutator.begin(parent, begin_key))
   keys = jax.random.split(key, mutator.children if mutator else 1)
   if mutator and mutator.chained and mutator.children > _MAX_UNROLLED:
 
@@ -142,9 +141,14 @@ def initial_state(fuzzer: _parts.Fuzzer, seed: Observation) -> tuple[PyTree, PyT
   )
 
 
+def last_child(fuzzer: _parts.Fuzzer, seed: Observation, key: jax.Array) -> jax.Array:
+  """The image that one whole visit to a seed ends on. Judging it costs nothing."""
+  seed = seed.replace(entry_state=initial_state(fuzzer, seed)[0])
+  return _children(fuzzer, seed, key)["image"][-1]
+
+
 def _visit(fuzzer: _parts.Fuzzer, shared: Any, row: tuple[Parents, jax.Array]) -> Any:
   (context, key), (p, number) = shared, row
-  begin_key, key = jax.random.split(jax.random.fold_in(key, number))
   parent = Observation(p.images, p.origins, p.labels, p.targets, context)
   entry_state, seed_state = initial_state(fuzzer, parent)
   parent = parent.replace(
@@ -155,9 +159,7 @@ def _visit(fuzzer: _parts.Fuzzer, shared: Any, row: tuple[Parents, jax.Array]) -
       functools.partial(jnp.where, p.is_first), seed_state, p.seed_state
     ),
   )
-  if fuzzer.mutator and fuzzer.mutator.begin:
-    parent = parent.replace(entry_state=fuzzer.mutator.begin(parent, begin_key))
-  return _children(fuzzer, parent, key), parent.seed_state
+  return _children(fuzzer, parent, jax.random.fold_in(key, number)), parent.seed_state
 
 
 def _survivors(

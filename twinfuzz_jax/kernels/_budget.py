@@ -110,6 +110,17 @@ def mutate(
   return jnp.clip(moved, 0, 1) if budget is None else project(moved, origins, budget)
 
 
+def uniform_in_ball(key: jax.Array, image: jax.Array, budget: Budget) -> jax.Array:
+  """A random point around one image, clipped to [0, 1]."""
+  if budget.norm == "linf":
+    unit = jax.random.uniform(key, image.shape, minval=-1.0, maxval=1.0)
+  else:
+    # Dropping two coordinates of a uniform point on a sphere leaves a uniform ball.
+    point = jax.random.normal(key, (image.size + 2,))
+    unit = (point[2:] / jnp.linalg.norm(point)).reshape(image.shape)
+  return mutate(image, unit, budget.eps, image, budget)
+
+
 def to_bytes(images: jax.Array, origins: jax.Array, budget: Budget | None) -> jax.Array:
   """Rounds to uint8: to the nearest level, or towards the origin to stay in budget.
 

@@ -58,13 +58,22 @@ def place(rows: PyTree, places: np.ndarray, size: int) -> PyTree:
   return jax.tree.map(one, rows)
 
 
-def _layout(count: int, chunk_size: int) -> tuple[int, int, int]:
+def _layout(count: int, chunk_size: int, most: int | None = None) -> tuple[int, int, int]:
   """Devices, chunks on each, and rows in each."""
   _errors.check_number("chunk_size", chunk_size, 1, whole=True)
-  devices = mesh(count).size
+  devices = mesh(most or count).size
   share = -(-count // devices)
   chunks = -(-share // chunk_size)
   return devices, chunks, -(-share // chunks)
+
+
+@jax.custom_batching.custom_vmap
+def all_rows(flag: jax.Array) -> jax.Array:
+  """Under `vmap`, whether the flag holds for every row; else the flag itself."""
+  return flag
+
+
+all_rows.def_vmap(lambda _, __, flags: (all_rows(flags.all(0)), False))
 
 
 def map_rows(
@@ -73,6 +82,7 @@ def map_rows(
   rows: PyTree,
   live: jax.Array,
   chunk_size: int,
+  devices: int | None = None,
 ) -> PyTree:
   """`function(shared, row)` for each row, with at most `chunk_size` at once per device.
 
@@ -84,9 +94,10 @@ def map_rows(
     rows: Arrays with a leading axis `[B]`.
     live: `[B]`, false for padding. A chunk of padding is skipped and gives zeros.
     chunk_size: The largest number of rows under one `vmap`.
+    devices: How many to use; by default all.
   """
   count = len(live)
-  devices, chunks, size = _layout(count, chunk_size)
+  devices, chunks, size = _layout(count, chunk_size, devices)
   batched = jax.jit(jax.vmap(function, in_axes=(None, 0)))  # Traced once, used twice.
 
   def on_device(shared: PyTree, rows: PyTree, live: jax.Array) -> PyTree:
@@ -136,6 +147,10 @@ def map_blocks(
       part = slice(start, min(start + size, count))
       places = spread(part.stop - start, size, chunk_size)
       block, live = place((rows(part), np.ones(len(places), bool)), places, size)
+      if 0 < len(places) < size:
+        # Padding copies its neighbour, so that it keeps no loop running longer.
+        nearest = places[np.maximum(np.cumsum(live) - 1, 0)]
+        block = jax.tree.map(lambda a: a[nearest], block)  # noqa: B023
       done = jax.device_get(_map_block(function, shared, block, live, chunk_size))
       if results is None:
         results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), done)

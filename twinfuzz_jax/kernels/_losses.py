@@ -44,6 +44,11 @@ def top_class(logits: jax.Array) -> jax.Array:
   return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1)
 
 
+def slack(logits: jax.Array) -> jax.Array:
+  """The margin under which rounding could change the class."""
+  return 1e-4 * jnp.maximum(abs(logits.max(-1)), 1)
+
+
 def entropy(logits: jax.Array) -> jax.Array:
   """The entropy of the softmax, in nats."""
   chex.assert_type(logits, float)

@@ -2,11 +2,20 @@
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from twinfuzz_jax import _errors, _progress
 from twinfuzz_jax.models import _classifier, _rewrite
 
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
+
+
+def are_probabilities(outputs: np.ndarray) -> bool:
+  return outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-3)
+
+
+def draws_numbers(program: core.ClosedJaxpr) -> bool:
+  return bool(_RANDOM.intersection(_rewrite.primitives(program.jaxpr)))
 
 
 def checked(classifier: _classifier.Classifier) -> _classifier.Classifier:
@@ -23,13 +32,13 @@ def checked(classifier: _classifier.Classifier) -> _classifier.Classifier:
       "The model's outputs are NaN or infinite. Its training may have diverged; use "
       "an earlier checkpoint."
     )
-  if both.min() >= 0 and np.allclose(both.sum(-1), 1, atol=1e-3):
+  if are_probabilities(both):
     raise _errors.InputError(
       "The model returns probabilities, and no single final softmax was found to undo. "
       "Attacks on them would overstate its robustness. Make it return logits (for an "
       "average of softmaxes, the logsumexp of their log_softmax)."
     )
-  if _RANDOM.intersection(_rewrite.primitives(traced.jaxpr.jaxpr)):
+  if draws_numbers(traced.jaxpr):
     _progress.log.warning(
       "The model draws random numbers in inference, so its identical calls disagree; "
       "here one draw is kept. Is Dropout fixed in training mode?"

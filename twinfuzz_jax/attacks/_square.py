@@ -1,0 +1,119 @@
+"""Square (Andriushchenko et al., 2020): random search that reads no gradient."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.kernels import _budget
+
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+def sides(queries: int, share: float, shape: tuple[int, ...]) -> np.ndarray:
+  """The window's side at each query. The schedule is never rescaled."""
+  shares = share / 2.0 ** np.searchsorted(_HALVINGS, np.arange(queries))
+  exact = np.sqrt(shares * shape[0] * shape[1])
+  return np.clip(np.round(exact), 1, min(shape[:2])).astype(np.int32)
+
+
+def _window(draws: jax.Array, side: jax.Array, shape: tuple[int, ...]) -> Any:
+  """A random window's mask `[H, W, 1]`, and each pixel's row and column in it."""
+  rows = jnp.arange(shape[0])[:, None, None] - (draws[0] * (shape[0] - side + 1)) // 1
+  cols = jnp.arange(shape[1])[:, None] - (draws[1] * (shape[1] - side + 1)) // 1
+  return (rows >= 0) & (rows < side) & (cols >= 0) & (cols < side), rows, cols
+
+
+def _dipole(rows: Any, cols: Any, side: Any, turned: Any) -> jax.Array:
+  """The L2 patch: a peak beside a trough, each falling off in square rings."""
+  rows, cols = jnp.where(turned, cols, rows), jnp.where(turned, rows, cols)
+  upper = rows < side // 2
+  centre = jnp.where(upper, side // 4, side // 2 + (side - side // 2) // 2)
+  ring = jnp.maximum(abs(rows - centre), abs(cols - side // 2))
+  # The sum of 1 / k**2 from ring + 1 to side // 2 + 1, as an integral.
+  return jnp.where(upper, 1, -1) * (1 / (ring + 0.6) - 1 / (side // 2 + 1.6))
+
+
+def _unit(offsets: jax.Array) -> jax.Array:
+  """Each channel at unit length."""
+  return offsets / jnp.sqrt(jnp.square(offsets).sum((0, 1)) + 1e-24)
+
+
+def _start(key: jax.Array, shape: tuple[int, ...], norm: str) -> jax.Array:
+  """An offset of unit length: vertical stripes, or under L2 a grid of patches."""
+  if norm == "linf":
+    return jnp.broadcast_to(jax.random.rademacher(key, shape[1:], float), shape)
+  side = max(min(shape[:2]) // 5, 1)
+  (down, rows), (across, cols) = (np.divmod(np.arange(n), side) for n in shape[:2])
+  grid = (down[-1] + 1, across[-1] + 1, shape[2] + 1)
+  signs = jax.random.rademacher(key, grid, float)[down[:, None], across]
+  patches = _dipole(rows[:, None, None], cols[:, None], side, signs[..., :1] > 0)
+  return kernels.steepest(patches * signs[..., 1:], "l2")
+
+
+def _propose(
+  x: jax.Array, image: jax.Array, side: jax.Array, draws: jax.Array, budget: Any
+) -> jax.Array:
+  signs = jnp.where(draws[-image.shape[2] :] < 0.5, -1.0, 1.0)
+  if budget.norm == "linf":
+    moved = x + 2 * budget.eps * signs * _window(draws, side, image.shape)[0]
+    return kernels.project(moved, image, budget)
+  # All that two windows hold, and any unused budget, goes into the first.
+  side = jnp.minimum(jnp.maximum(side, 3) | 1, min(image.shape[:2]))
+  first, rows, cols = _window(draws, side, image.shape)
+  both, offset = first | _window(draws[2:], side, image.shape)[0], x - image
+  spare = jnp.maximum(budget.eps**2 - jnp.square(offset).sum(), 0) / image.shape[2]
+  mass = jnp.sqrt(jnp.square(offset * both).sum((0, 1)) + spare)
+  patch = _unit(first * _dipole(rows, cols, side, draws[4] < 0.5)) * signs
+  offset = jnp.where(both, 0, offset) + mass * _unit(patch + _unit(offset * first))
+  reach = budget.eps / (_budget.length(offset, "l2") + 1e-12)
+  return kernels.mutate(image, offset, reach, image, budget)
+
+
+@functools.cache
+def square(*, queries: int = 5000, share: float = 0.8) -> _driver.Attack:
+  """Changes one random window at a time, and keeps what narrows the margin.
+
+  Args:
+    queries: The most proposals.
+    share: The first window's share of the image.
+  """
+  _errors.check_number("queries of square", queries, 1, 10**5, whole=True)
+  _errors.check_number("share of square", share, 0, 1)
+
+  def perturb(
+    classifier: models.Classifier,
+    image: jax.Array,
+    label: jax.Array,
+    budget: kernels.Budget,
+    key: jax.Array,
+  ) -> jax.Array:
+    start_key, key = jax.random.split(key)
+    count = image.shape[2] + (2 if budget.norm == "linf" else 5)
+    draws = jax.random.uniform(key, (queries, count))
+    side = jnp.asarray(sides(queries, share, image.shape))
+
+    def keep_better(carry: Any, new: jax.Array) -> Any:
+      turn, x, margin, broken = carry
+      logits = classifier(new)
+      better = ~broken & (kernels.margin(logits, label) > margin)
+      margin = jnp.where(better, kernels.margin(logits, label), margin)
+      broken |= better & _driver.is_error(logits, label)
+      return turn + 1, jnp.where(better, new, x), margin, broken
+
+    def query(carry: Any) -> Any:
+      turn, x = carry[:2]
+      return keep_better(carry, _propose(x, image, side[turn], draws[turn], budget))
+
+    offset = _start(start_key, image.shape, budget.norm)
+    first = kernels.mutate(image, offset, budget.eps, image, budget)
+    start = keep_better((-1, image, -math.inf, jnp.bool(False)), first)
+    return _driver.repeat(query, start, lambda c: c[0] < queries, lambda c: c[3])[1]
+
+  settings = {"queries": queries, "share": share}
+  return _driver.Attack("square", perturb, passes=queries, settings=settings)

@@ -1,0 +1,60 @@
+"""Reasons to doubt a white-box score, after AutoAttack's checks."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import data, models
+from twinfuzz_jax.attacks import _apgd
+from twinfuzz_jax.models import _probe
+
+_MASKED = 0.002  # The share of images that only Square may break.
+
+
+def _of_the_model(classifier: models.Classifier, images: np.ndarray) -> list[str]:
+  first, second = (np.asarray(classifier(images)) for _ in range(2))
+  found = []
+  if _probe.are_probabilities(first):
+    found.append(
+      "Its outputs look like probabilities, which weakens attacks. Make it return "
+      "logits."
+    )
+  program = jax.make_jaxpr(models.Classifier.__call__)(classifier, images)
+  if _probe.draws_numbers(program) or not np.allclose(first, second, 1e-4, 1e-4, True):
+    found.append(
+      "It is random, and these attacks assume a fixed model, so the score may be too "
+      "high. Score it with its randomness off."
+    )
+  return found
+
+
+def about(
+  classifier: models.Classifier,
+  attacked: data.Split,
+  withstood: Mapping[str, np.ndarray],
+  bad_gradients: int,
+) -> tuple[str, ...]:
+  found = _of_the_model(classifier, attacked.take(slice(2)))
+  if bad_gradients:
+    found.append(
+      f"For {bad_gradients} attacked images, its gradient is zero or not finite. "
+      "Gradient attacks are blind there, so the score may be too high."
+    )
+  others = [right for name, right in withstood.items() if name != "square"]
+  if others and "square" in withstood:
+    missed = int((functools.reduce(np.logical_and, others) & ~withstood["square"]).sum())
+    if missed > _MASKED * len(attacked):
+      found.append(
+        f"Square, which reads no gradient, broke {missed} of {len(attacked)} images "
+        "that withstood the other attacks. That is a sign of masked gradients: PGD "
+        "overstates its robustness, and an attack made for it may lower the score "
+        "further."
+      )
+  if "apgd_t" in withstood and classifier.num_classes < _apgd.DLR_CLASSES:
+    found.append(
+      f"It has {classifier.num_classes} classes, too few for the DLR loss, so targeted "
+      "APGD ascended the margin instead."
+    )
+  return tuple(found)

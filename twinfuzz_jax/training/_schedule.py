@@ -1,0 +1,79 @@
+"""Which images each training step takes, and at what rate."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfuzz_jax import _errors, models
+from twinfuzz_jax.training import _augment
+
+_MULTIPLY_ADDS_PER_CALL = 2e9  # Small models take many steps in one call.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+  """How to train: Adam, its rate rising for a twentieth of the steps, then a cosine."""
+
+  epochs: int = 10
+  learning_rate: float = 2e-3
+  batch_size: int = 64
+  augment: Sequence[str] = ()  # Any of "crop" and "flip".
+  seed: int = 0
+  chunk_size: int | None = None  # Ignored with BatchNorm, whose batch is never split.
+
+  def __post_init__(self) -> None:
+    _errors.check_number("epochs", self.epochs, 0, whole=True)
+    _errors.check_number("learning_rate", self.learning_rate, 0)
+    _errors.check_number("batch_size", self.batch_size, 1, whole=True)
+    if self.chunk_size is not None:
+      _errors.check_number("chunk_size", self.chunk_size, 1, whole=True)
+    _augment.check(self.augment)
+
+
+class Call(NamedTuple):
+  """The S steps of one call to the device, of which the first `taken` count."""
+
+  rows: np.ndarray  # [S, B]
+  weights: np.ndarray  # [S, B]: each row's share of the loss, zero for padding.
+  rates: np.ndarray  # [S]
+  numbers: np.ndarray  # [S], counted from the start of training.
+  taken: int
+  seed: np.uint32
+
+
+class Schedule:
+  """A function of the step's number alone, so training can go on from any call."""
+
+  def __init__(self, classifier: models.Classifier, count: int, recipe: Recipe) -> None:
+    if not count:
+      raise _errors.InputError("There are no images to train on.")
+    self.recipe, self._count = recipe, count
+    self._size = min(recipe.batch_size, count)
+    self.per_epoch = math.ceil(count / self._size)
+    self.total = recipe.epochs * self.per_epoch
+    cost = max(classifier.multiply_adds, 100 * math.prod(classifier.input_shape))
+    self._per_call = int(np.clip(_MULTIPLY_ADDS_PER_CALL / (cost * self._size), 1, 32))
+
+  def _rates(self, numbers: np.ndarray) -> np.ndarray:
+    warm_up = np.minimum((numbers + 1) / max(self.total / 20, 1), 1)
+    decay = (1 + np.cos(np.pi * numbers / self.total)) / 2
+    return (self.recipe.learning_rate * warm_up * decay).astype(np.float32)
+
+  def calls(self, done: int) -> Iterator[Call]:
+    """The calls after the first `done` steps."""
+    per_epoch, size, seed = self.per_epoch, self._size, self.recipe.seed
+    # The last batch is filled up with images of no weight.
+    real = np.arange(per_epoch * size).reshape(-1, size) < self._count
+    for epoch in range(done // per_epoch, self.recipe.epochs):
+      order = np.random.default_rng([seed, epoch]).permutation(self._count)
+      order = np.resize(order, real.shape)
+      for first in range(max(done - epoch * per_epoch, 0), per_epoch, self._per_call):
+        batches = np.minimum(first + np.arange(self._per_call), per_epoch - 1)
+        numbers = epoch * per_epoch + batches
+        weights = real[batches] / np.float32(size)
+        taken = min(self._per_call, per_epoch - first)
+        rates = self._rates(numbers)
+        yield Call(order[batches], weights, rates, numbers, taken, np.uint32(seed))
