@@ -68,8 +68,8 @@ setuptools.setup(
       "pytest>=8",
       "scikit-image>=0.24",
     ],
-    # The implementations that imported models are held to.
-    "oracles": ["timm", "torch==2.13.0", "torchvision", "transformers"],
+    # The implementations that imported models, coverage and rankings are held to.
+    "oracles": ["dnn-tip", "timm", "torch==2.13.0", "torchvision", "transformers"],
     "lint": ["mypy==2.5.0", "ruff==0.17.8"],
     "benchmark": ["torch==2.13.0"],
   },

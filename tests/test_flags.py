@@ -49,7 +49,7 @@ def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monke
     ('run --fuzzer_args={"energy":0}', "1 or more"),
     ("run --seed_attack=bim,pdg", "Unknown attack 'pdg'"),
     ('run --attack_args={"stepz":1}', "Did you mean steps"),
-    ("run --attacks=cw", "Unknown attack"),
+    ("run --attacks=fab", "Unknown attack"),
     ("run --augment=spin", "crop, flip"),
     ("run --select=best", "random"),
     ("run --dataset=absent/folder", "absent/folder"),

@@ -216,7 +216,9 @@ def test_best_of_lineage_matches_a_loop_over_rows():
   seeds, records = rng.integers(0, 6, 40), rng.random(6).astype("f")
   scores, eligible = rng.random((40, 3), "f") + 0.2, rng.random((40, 3)) < 0.7
   scores[rng.random((40, 3)) < 0.1] = np.nan
-  children = fuzzing.Children(scores, eligible, eligible, seeds, records[seeds], None)
+  children = fuzzing.Children(
+    scores, eligible, eligible, seeds, records[seeds], None, None
+  )
   merged = jax.jit(_feedback._merge)(children)
   for row, seed in enumerate(seeds):
     for child in range(3):
@@ -255,7 +257,9 @@ def test_state_lives_at_three_scopes(children):
       init_seed=lambda seed: jnp.int32(7),
       init_run=lambda subject, prepared: jnp.int32(0),
     ),
-    scheduler=fuzzing.Scheduler(intake=lambda waiting, size: 0 if waiting else size),
+    scheduler=fuzzing.Scheduler(
+      intake=lambda waiting, size: 0 if len(waiting.seeds) else size
+    ),
     scores={
       "entry": lambda seen: seen.entry_state,
       "seed": lambda seen: seen.seed_state,
@@ -274,16 +278,14 @@ def test_state_lives_at_three_scopes(children):
 def test_siblings_are_ranked_and_a_scheduler_sets_energy():
   def step(parent, key):
     return parent.replace(
-      image=parent.image + parent.entry_state * jax.random.uniform(key)
+      image=parent.image + parent.visit_state * jax.random.uniform(key)
     )
 
   def choose(waiting, size, rng):
     return fuzzing.Choice(np.arange(4), energy=np.array([6, 6, 3, 1]))
 
   everything = fuzzing.Fuzzer(
-    mutator=fuzzing.Mutator(
-      step, children=6, chained=False, init=lambda p: 0.0, begin=lambda p, key: 0.1
-    ),
+    mutator=fuzzing.Mutator(step, children=6, chained=False, begin=lambda p, key: 0.1),
     scheduler=fuzzing.Scheduler(choose=choose),
   )
   far = fuzzing.Filter("far", lambda seen: seen.distance, minimum=0, top=2)

@@ -74,7 +74,9 @@ def test_the_targeted_loss_ignores_shift_and_scale():
     assert _apgd.targeted_dlr(changed, 1, 0) == pytest.approx(-4 / (7 - 1.5))
 
 
-@pytest.mark.parametrize("attack", [attacks.apgd_t(steps=5), attacks.square(queries=50)])
+@pytest.mark.parametrize(
+  "attack", [attacks.apgd_t(steps=5), attacks.square(queries=50)]
+)
 def test_an_image_ignores_its_chunk(attack):
   model, _, split = linear(5, 12)
   inputs = (attack, model, split.images, split.labels, kernels.Budget(0.004))
@@ -93,7 +95,9 @@ def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample):
   quick = evaluation.evaluate(model, sample.test[:24], budget)
   assert quick.white_box.value > 0.5
   assert not quick.warnings
-  full = evaluation.evaluate(model, sample.test[:24], budget, suite=evaluation.standard())
+  full = evaluation.evaluate(
+    model, sample.test[:24], budget, suite=evaluation.standard()
+  )
   assert full.white_box.value < 0.2
   assert "masked gradients" in full.warnings[0]
 
@@ -116,8 +120,13 @@ def test_a_doubtful_model_gets_its_warning(change, warning):
       outputs = model.network.apply(*arguments)
       return outputs._replace(logits=change(9 * outputs.logits))
 
-  suite, changed = evaluation.Suite((), [attacks.fgsm()]), model.replace(network=Changed())
-  (found,) = evaluation.evaluate(changed, split, kernels.Budget(0.1), suite=suite).warnings
+  suite, changed = (
+    evaluation.Suite((), [attacks.fgsm()]),
+    model.replace(network=Changed()),
+  )
+  (found,) = evaluation.evaluate(
+    changed, split, kernels.Budget(0.1), suite=suite
+  ).warnings
   assert warning in found
 
 

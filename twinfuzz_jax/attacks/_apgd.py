@@ -159,4 +159,6 @@ def apgd_t(*, steps: int = 100, targets: int = 9) -> _driver.Attack:
     return _driver.repeat(aim, start, lambda c: c[0] < len(rivals), lambda c: c[2])[1]
 
   settings = {"steps": steps, "targets": targets}
-  return _driver.Attack("apgd_t", perturb, passes=2 * steps * targets, settings=settings)
+  return _driver.Attack(
+    "apgd_t", perturb, passes=2 * steps * targets, settings=settings
+  )

@@ -61,7 +61,10 @@ def cw(
         (value, (x, squared)), g = jax.value_and_grad(loss, has_aux=True)(w, weight)
         update, moments = adam.update(jnp.nan_to_num(g), moments)
         check = turn % max(steps // 10, 1) == 0
-        stalled, before = check & (value > 0.9999 * before), jnp.where(check, value, before)
+        stalled, before = (
+          check & (value > 0.9999 * before),
+          jnp.where(check, value, before),
+        )
         best = jnp.where(squared < least, x, closest), jnp.minimum(squared, least)
         success |= jnp.isfinite(squared)
         return turn + 1, stalled, before, w + update, moments, success, best

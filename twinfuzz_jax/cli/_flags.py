@@ -58,6 +58,8 @@ def usage() -> str:
 
 def _entry(name: str, flag: _settings.Flag) -> str:
   default = "" if flag.default in (None, False) else f"={_values.show(flag.default)}"
+  if flag.default is True:
+    name, default = f"no{name}", ""
   start = f"  --{name}{default}".ljust(29) + " "
   return textwrap.fill(flag.help, 100, initial_indent=start, subsequent_indent=" " * 30)
 

@@ -44,7 +44,9 @@ def about(
     )
   others = [right for name, right in withstood.items() if name != "square"]
   if others and "square" in withstood:
-    missed = int((functools.reduce(np.logical_and, others) & ~withstood["square"]).sum())
+    missed = int(
+      (functools.reduce(np.logical_and, others) & ~withstood["square"]).sum()
+    )
     if missed > _MASKED * len(attacked):
       found.append(
         f"Square, which reads no gradient, broke {missed} of {len(attacked)} images "

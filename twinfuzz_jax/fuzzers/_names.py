@@ -1,18 +1,12 @@
 """Fuzzers by the names that flags use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from twinfuzz_jax import _plugins, fuzzing
-from twinfuzz_jax.fuzzers import _controls, _twinfuzz
-
-_FACTORIES: dict[str, Callable[..., fuzzing.Fuzzer]] = {
-  "twinfuzz": _twinfuzz.twinfuzz,
-  "none": _controls.none,
-  "noise": _controls.noise,
-}
+from twinfuzz_jax import _plugins, fuzzers, fuzzing
 
 
 def named(name: str, keywords: Mapping[str, Any]) -> fuzzing.Fuzzer:
-  factory = _plugins.find("fuzzer", name, _FACTORIES)
+  built_in = {each: getattr(fuzzers, each) for each in fuzzers.__all__}
+  factory = _plugins.find("fuzzer", name, built_in)
   return _plugins.build(fuzzing.Fuzzer, name, factory, keywords)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, _plugins, fuzzing, kernels
+from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
 
 Quality = Callable[[jax.Array, jax.Array], jax.Array]  # (image, origin) -> []
@@ -15,11 +16,6 @@ _AGREEMENT = fuzzing.Filter(
   lambda seen: seen.logits.argmax() == seen.vulnerable_logits.argmax(),
   remedy="Lower --eps, use --seed_attack=none, or turn the filter off with "
   """--fuzzer_args='{"agreement": false}'.""",
-)
-_CLASS_CHANGE = fuzzing.Filter(
-  "class_change",
-  lambda seen: seen.logits.argmax() != seen.target,
-  remedy="""Raise --eps, or use --fuzzer_args='{"record": "monitor"}'.""",
 )
 
 
@@ -75,7 +71,7 @@ def twinfuzz(
   monitor = [_AGREEMENT] if agreement else []
   if quality is not None:
     monitor.append(_selection(quality, min_quality, drop, exponents))
-  rules = {"monitor": monitor, "class_change": [_CLASS_CHANGE]}
+  rules = {"monitor": monitor, "class_change": [_shared.CLASS_CHANGE]}
   if record not in rules:
     raise _errors.unknown("rule for recording", record, rules)
 

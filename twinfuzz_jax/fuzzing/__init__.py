@@ -1,8 +1,9 @@
 """The parts of a fuzzer, the device step and the host loop."""
 
-from twinfuzz_jax.fuzzing._ascent import ascend
+from twinfuzz_jax.fuzzing._ascent import ascend, direction
 from twinfuzz_jax.fuzzing._cases import Cases
-from twinfuzz_jax.fuzzing._feedback import best_of_lineage
+from twinfuzz_jax.fuzzing._contract import check_contract
+from twinfuzz_jax.fuzzing._feedback import along_lineage, best_of_lineage, new_coverage
 from twinfuzz_jax.fuzzing._loop import Campaign, Findings, fuzz
 from twinfuzz_jax.fuzzing._observation import Observation
 from twinfuzz_jax.fuzzing._options import Options
@@ -18,6 +19,7 @@ from twinfuzz_jax.fuzzing._parts import (
   Scheduler,
   Waiting,
 )
+from twinfuzz_jax.fuzzing._schedulers import weighted_pool
 from twinfuzz_jax.fuzzing._stats import Stats
 
 __all__ = [
@@ -37,7 +39,12 @@ __all__ = [
   "Scheduler",
   "Stats",
   "Waiting",
+  "along_lineage",
   "ascend",
   "best_of_lineage",
+  "check_contract",
+  "direction",
   "fuzz",
+  "new_coverage",
+  "weighted_pool",
 ]

@@ -7,9 +7,28 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels
 from twinfuzz_jax.fuzzing import _parts
-from twinfuzz_jax.fuzzing._observation import Observation
+from twinfuzz_jax.fuzzing._observation import Observation, PyTree
 
-_RULES = ("steepest", "raw")
+_RULES = ("steepest", "raw", "rms")
+
+
+def direction(objective: _parts.Objective, seen: Observation, rule: str) -> jax.Array:
+  """The move of size 1 up an objective, by one of `ascend`'s rules."""
+
+  def height(image: jax.Array) -> jax.Array:
+    value = objective(seen.replace(image=image))
+    if value is None or jnp.shape(value):
+      raise _errors.InputError(
+        f"An objective must return one number for one image, not {value!r}."
+      )
+    return value
+
+  gradient = jax.grad(height)(seen.image)
+  if rule == "steepest":
+    return seen.budget.eps * kernels.steepest(gradient, seen.budget.norm)
+  if rule == "rms":
+    return gradient / (jnp.sqrt(jnp.square(gradient).mean()) + 1e-5)
+  return gradient
 
 
 def ascend(
@@ -20,6 +39,7 @@ def ascend(
   rule: str = "steepest",
   jitter: float = 0.5,
   transform: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+  begin: Callable[[Observation, jax.Array], PyTree] | None = None,
 ) -> _parts.Mutator:
   """Successive steps up an objective; each iterate is a child.
 
@@ -28,9 +48,11 @@ def ascend(
     steps: The steps in one visit.
     step_size: See `rule`. A function gives each lineage its own, from its seed.
     rule: "steepest" moves `step_size * eps` in the budget's norm (for Linf, along
-      the gradient's sign); "raw" moves `step_size` times the gradient.
+      the gradient's sign); "raw" moves `step_size` times the gradient, and "rms"
+      times the gradient over its root mean square.
     jitter: Each step is scaled by a draw from U(1 - jitter, 1 + jitter).
-    transform: `(gradient, key) -> gradient`, applied first.
+    transform: `(move, key) -> move`, applied before the step size.
+    begin: As in `Mutator`.
   """
   if rule not in _RULES:
     raise _errors.unknown("step rule", rule, _RULES)
@@ -44,25 +66,14 @@ def ascend(
     return jnp.float32(step_size(seed) if callable(step_size) else step_size)
 
   def step(parent: Observation, key: jax.Array) -> Observation:
-    def height(image: jax.Array) -> jax.Array:
-      value = objective(parent.replace(image=image))
-      if value is None or jnp.shape(value):
-        raise _errors.InputError(
-          f"An objective must return one number for one image, not {value!r}."
-        )
-      return value
-
     size_key, transform_key = jax.random.split(key)
-    direction = jax.grad(height)(parent.image)
+    move, size = direction(objective, parent, rule), parent.entry_state
     if transform:
-      direction = transform(direction, transform_key)
-    factor = jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
-    size = parent.entry_state * factor
-    if rule == "steepest":
-      direction = kernels.steepest(direction, parent.budget.norm)
-      size *= parent.budget.eps
+      move = transform(move, transform_key)
+    if jitter:
+      size *= jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
     # The step itself projects, if the fuzzer is bounded.
-    moved = kernels.mutate(parent.image, direction, size, parent.origin, None)
+    moved = kernels.mutate(parent.image, move, size, parent.origin, None)
     return parent.replace(image=moved)
 
-  return _parts.Mutator(step, children=steps, init=init)
+  return _parts.Mutator(step, children=steps, init=init, begin=begin)

@@ -1,36 +1,83 @@
-"""Feedback that queues the best of each lineage."""
+"""Feedback on a lineage's best score, and on the run's coverage."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from twinfuzz_jax import evaluation, kernels
 from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.fuzzing._observation import Observation
 
 
-def _running_max(left: Any, right: Any) -> Any:
-  """Combines (seed, maximum) pairs; the maximum restarts with each seed."""
-  same = left[0] == right[0]
-  return right[0], jnp.where(same, jnp.maximum(left[1], right[1]), right[1])
+def along_lineage(
+  combine: Callable[[jax.Array, jax.Array], jax.Array],
+  seeds: jax.Array,
+  state: jax.Array,
+  values: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+  """Folds a batch's children into their root seeds' state, as a loop over rows would.
+
+  Args:
+    combine: An associative function, such as `jnp.maximum`.
+    seeds: `[B]`, each row's root seed.
+    state: `[B]`, that seed's state before the step.
+    values: `[B, C]`.
+
+  Returns:
+    The state before each child, `[B, C]`, and after each row, `[B]`.
+  """
+
+  def within_a_seed(left: Any, right: Any) -> Any:
+    return right[0], jnp.where(
+      left[0] == right[0], combine(left[1], right[1]), right[1]
+    )
+
+  # Sorted by seed, the earlier rows of a lineage lie just before each row.
+  order = jnp.argsort(seeds, stable=True)
+  seeds, state = seeds[order], state[order]
+  in_row = jax.lax.associative_scan(combine, values[order], axis=1)
+  _, so_far = jax.lax.associative_scan(within_a_seed, (seeds, in_row[:, -1]))
+  follows = (seeds == jnp.roll(seeds, 1)).at[0].set(False)
+  state = jnp.where(follows, combine(state, jnp.roll(so_far, 1)), state)[:, None]
+  every = jnp.concatenate([state, combine(state, in_row)], 1)[jnp.argsort(order)]
+  return every[:, :-1], every[:, -1]
 
 
 def _merge(children: _parts.Children) -> _parts.Merged:
   usable = children.eligible & ~jnp.isnan(children.measures)
-  scores = jnp.where(usable, children.measures, -jnp.inf)  # [B, C]
-  record = jnp.fmax(children.seed_state, -jnp.inf)  # [B]
-
-  # Sorted by seed, the earlier rows of a lineage lie just before each row.
-  order = jnp.argsort(children.seeds, stable=True)
-  seeds, row_best = children.seeds[order], scores.max(1)[order]
-  _, so_far = jax.lax.associative_scan(_running_max, (seeds, row_best))
-  follows = (seeds == jnp.roll(seeds, 1)).at[0].set(False)
-  earlier = jnp.where(follows, jnp.roll(so_far, 1), -jnp.inf)
-  record = jnp.maximum(record, jnp.zeros_like(earlier).at[order].set(earlier))
-
-  bars = jax.lax.cummax(jnp.concatenate([record[:, None], scores], 1), axis=1)
-  return _parts.Merged(scores > bars[:, :-1], bars[:, -1], children.run_state)
+  scores = jnp.where(usable, children.measures, -jnp.inf)
+  record = jnp.fmax(children.seed_state, -jnp.inf)
+  bars, record = along_lineage(jnp.maximum, children.seeds, record, scores)
+  return _parts.Merged(scores > bars, record, children.run_state)
 
 
 def best_of_lineage(score: _parts.Objective) -> _parts.Feedback:
   """Queues a child whose score beats its root seed's and every earlier descendant's."""
   return _parts.Feedback(score, _merge, init_seed=score)
+
+
+def gains(covered: jax.Array, bits: jax.Array, mask: jax.Array) -> tuple[Any, Any]:
+  """`kernels.cover` for a step's children, `[B, C]`, in row order."""
+  covered, new = kernels.cover(covered, jax.lax.collapse(bits, 0, 2), mask.ravel())
+  return covered, new.reshape(mask.shape)
+
+
+def new_coverage(criterion: evaluation.Criterion) -> _parts.Feedback:
+  """Queues a child that sets a bit which no eligible child has set before it.
+
+  A criterion that needs neuron ranges reads them from `prepared["ranges"]`.
+  """
+
+  def measure(child: Observation) -> jax.Array:
+    ranges = child.prepared["ranges"] if criterion.needs_ranges else None
+    return criterion.bits([each[None] for each in child.layer_outputs], ranges)[0]
+
+  def merge(children: _parts.Children) -> _parts.Merged:
+    covered, new = gains(children.run_state, children.measures, children.eligible)
+    return _parts.Merged(new > 0, children.seed_state, covered)
+
+  return _parts.Feedback(
+    measure, merge, init_run=lambda model, _: criterion.empty(model)
+  )

@@ -18,7 +18,9 @@ from twinfuzz_jax.kernels import _chunks
 
 # Why the host turns down a child that passed every filter.
 REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
-_QUEUED_BATCHES = 8  # The queue's capacity; children that do not fit are not queued.
+# The queue's capacity. Its last batch is kept for seeds, and children that do not fit
+# are not queued.
+_QUEUED_BATCHES = 9
 _DRY_STEPS, _DRY_CYCLES = 10, 3  # It gives up after this long without a case.
 
 
@@ -40,9 +42,17 @@ def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
   for model in filter(None, (context.subject, context.twin)):
     labels = np.zeros(0) if split.labels is None else split.labels
     _driver.check_inputs(model, split.image_shape, labels)
+  fuzzer.check(context.subject)
   for name in fuzzer.scores.keys() & {*_cases.COLUMNS, "twin_predictions"}:
     raise _errors.InputError(f"A case already has {name!r}. Rename that score.")
-  host = (_step.UNMOVED, _step.UNDECIDED, REPEAT, SEED_LIMIT, CASE_LIMIT)
+  host = (
+    _step.UNMOVED,
+    _step.FEEDBACK,
+    _step.UNDECIDED,
+    REPEAT,
+    SEED_LIMIT,
+    CASE_LIMIT,
+  )
   for name in _parts.filters_of(fuzzer).keys() & {*host, _seeds.MISCLASSIFIED}:
     raise _errors.InputError(f"The name {name!r} is taken. Rename that filter.")
 
@@ -73,15 +83,19 @@ class Campaign:
       raise _errors.InputError(
         f"`starts` has shape {starts.shape}, but needs an image for each of {split}."
       )
-    options = _options.with_defaults(options or _options.Options(), subject, len(split))
+    options = options or _options.Options()
+    options = _options.with_defaults(options, fuzzer, subject, len(split))
     if prepared is None and fuzzer.prepare:
-      prepared = dict(fuzzer.prepare(subject, split, options.seed))
-    run_state = fuzzer.feedback.init_run(subject, prepared) if fuzzer.feedback else None
+      prepared = fuzzer.prepare(subject, split, options.seed)
+    prepared, run_state = {**(prepared or {}), **fuzzer.given}, None
+    if fuzzer.feedback:
+      run_state = fuzzer.feedback.init_run(resistant or subject, prepared)
     self._context = dataclasses.replace(
       context, prepared=prepared, run_state=jax.tree.map(np.asarray, run_state)
     )
     self._fuzzer, self._options = fuzzer, options
     self._size, self._chunk_size = options.batch_size or 1, options.chunk_size or 1
+    self._padded_size = self._size
     self.stats = _stats.Stats()
 
     began = time.perf_counter()
@@ -150,8 +164,9 @@ class Campaign:
   def _refill(self) -> str:
     """Lets seeds into the queue; returns why it stays empty, if it does."""
     stats, seeds, began = self.stats, self._seeds, time.perf_counter()
-    wanted = self._fuzzer.scheduler.intake(len(self._queue), self._size)
-    drawn = seeds.draw(max(wanted, 0), cycle=self._fuzzer.mutator is not None)
+    wanted = self._fuzzer.scheduler.intake(self._queue.waiting(stats.steps), self._size)
+    wanted = min(max(wanted, 0), self._queue.room)
+    drawn = seeds.draw(wanted, cycle=self._fuzzer.mutator is not None)
     stats.seed_seconds += time.perf_counter() - began
     stats.candidates, stats.seeds = seeds.candidates, seeds.count
     stats.candidates_removed = dict(seeds.removed)
@@ -195,8 +210,8 @@ class Campaign:
   def _arguments(self, parents: _step.Parents) -> tuple[tuple[Any, ...], np.ndarray]:
     """The step's arguments, and the row of its batch at which each parent lies."""
     count, known = len(parents.seeds), self._seeds.thresholds
-    places = _chunks.spread(count, self._size, self._chunk_size)
-    batch, rows = _chunks.place((parents, np.arange(count)), places, self._size)
+    places = _chunks.spread(count, self._padded_size, self._chunk_size)
+    batch, rows = _chunks.place((parents, np.arange(count)), places, self._padded_size)
     thresholds = {
       n: np.float32(known.get(n, 0)) for n in _parts.filters_of(self._fuzzer)
     }
@@ -218,14 +233,16 @@ class Campaign:
     states = _queue.select(outcome.seed_state, places[live[last]])
     _queue.assign(self._seed_state, ids, states)
     self._visited[ids] = True
-    rows, children = np.nonzero(outcome.queue[places])
+    room = max(self._queue.room - self._size, 0)
+    rows, children = np.argwhere(outcome.queue[places])[:room].T
     images, state = _queue.select(
       (outcome.images, outcome.entry_state), (places[rows], children)
     )
     entries = _queue.Entries(
       images, parents.seeds[rows], np.zeros(len(rows), bool), state
     )
-    self.stats.queued += self._queue.tell(entries, self.stats.steps)
+    self._queue.tell(entries, self.stats.steps)
+    self.stats.queued += len(rows)
 
   def _collect(
     self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray
@@ -304,7 +321,8 @@ def fuzz(
     vulnerable: The subject's weaker twin, on which candidates are made.
     resistant: Or its stronger twin, which then guides mutation.
     starts: Candidates in place of attacks' outcomes, one for each row of `split`.
-    prepared: What `fuzzer.prepare` returned earlier; by default it is called.
+    prepared: What `fuzzer.prepare` returned earlier; by default it is called on
+      `split`.
   """
   campaign = Campaign(
     fuzzer,

@@ -5,9 +5,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.kernels import _budget, _losses
+from twinfuzz_jax.models import _neurons
 
 PyTree = Any
 
@@ -44,6 +46,8 @@ class Observation:
   _context: Context
   entry_state: PyTree = None  # The mutator's; children inherit it.
   seed_state: PyTree = None  # The feedback's, shared by a root seed's lineage.
+  visit_state: PyTree = None  # From `Mutator.begin`, for this visit alone.
+  is_seed: jax.Array | bool = True  # This visit began at the root seed itself.
 
   def replace(self, **changes: Any) -> "Observation":
     """The same lineage with another `image` or `entry_state`."""
@@ -55,7 +59,7 @@ class Observation:
 
   @property
   def prepared(self) -> PyTree:
-    """What `Fuzzer.prepare` returned."""
+    """What `Fuzzer.prepare` returned, and `Fuzzer.given`."""
     return self._context.prepared
 
   @property
@@ -104,6 +108,22 @@ class Observation:
     outputs = self.model.apply(self.image[None])
     return {name: value[0] for name, value in outputs.activations.items()}
 
+  @property
+  def layer_outputs(self) -> list[jax.Array]:
+    """The activations whose channels are neurons: each layer's, then the softmax."""
+    return _neurons.outputs(self.model, self.activations)
+
+  def neurons(self, scaling: str = "none") -> jax.Array:
+    """`[N]`; see `kernels.neurons`."""
+    return kernels.neurons([each[None] for each in self.layer_outputs], scaling)[0]
+
+  def under(self, model: models.Classifier) -> "Observation":
+    """The same image as another model sees it."""
+    context = Context(
+      model, self.budget, prepared=self.prepared, run_state=self.run_state
+    )
+    return self.replace(_context=context)
+
   @functools.cached_property
   def gradient(self) -> jax.Array:
     """Of the cross-entropy against `target`, with respect to the image."""
@@ -122,3 +142,9 @@ class Observation:
   def distance(self) -> jax.Array:
     """From the origin, in the budget's norm."""
     return kernels.distance(self.image, self.origin, self.budget.norm)
+
+  @property
+  def relative_distance(self) -> jax.Array:
+    """The L2 distance from the origin, over the origin's own length."""
+    size = jnp.maximum(_budget.length(self.origin, "l2"), 1e-12)
+    return kernels.distance(self.image, self.origin, "l2") / size

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from twinfuzz_jax import _errors, attacks, models
+from twinfuzz_jax.fuzzing import _parts
 
 _MUTATIONS_PER_CASE = 200
 
@@ -38,14 +39,18 @@ class Options:
         _errors.check_number(name, value, int(whole), whole=whole)
 
 
-def with_defaults(options: Options, subject: models.Classifier, images: int) -> Options:
+def with_defaults(
+  options: Options, fuzzer: _parts.Fuzzer, subject: models.Classifier, images: int
+) -> Options:
   """Fills in the limits and sizes that were left open."""
   cases = options.num_cases
   if (cases, options.max_mutations, options.max_seconds) == (None, None, None):
     cases = max(images // 10, 1)
   # A step of a second or so on a CPU; and few cases need few seeds.
   work = 2e9 if jax.default_backend() == "cpu" else 2e11
-  wanted = min(work / max(subject.multiply_adds, 1), 2 * (cases or math.inf) - 1, 2048)
+  most = min(work / max(subject.multiply_adds, 1), 2048)
+  most /= max(fuzzer.mutator.children / 2, 1) if fuzzer.mutator else 1
+  wanted = min(most, 2 * (cases or math.inf) - 1, fuzzer.scheduler.batch_size)
   batch_size = 2 ** int(math.log2(max(wanted, 16)))
   return dataclasses.replace(
     options,

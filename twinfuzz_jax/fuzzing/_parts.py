@@ -6,7 +6,7 @@ pure and see one image; the library adds batching and compilation.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,11 +32,12 @@ class Mutator:
   children: int = 1  # C, the most mutations in one visit.
   chained: bool = True  # Each child comes from the one before; else all are siblings.
   init: Callable[[Observation], PyTree] = _no_state  # A seed's `entry_state`.
-  # (parent, key) -> the `entry_state` to start each visit with.
+  # (parent, key) -> the `visit_state` that all of its children see.
   begin: Callable[[Observation, jax.Array], PyTree] | None = None
+  may_rest: bool = False  # A child that equals its parent can still be a case.
 
   def __post_init__(self) -> None:
-    _errors.check_number("The mutations per visit", self.children, 1, whole=True)
+    _errors.check_number("The mutations per visit", self.children, 1, 1000, whole=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ class Children(NamedTuple):
   seeds: jax.Array  # [B]: each parent's root seed; -1 for padding.
   seed_state: PyTree  # [B, ...]
   run_state: PyTree
+  keys: jax.Array  # [B]: for any randomness.
 
 
 class Merged(NamedTuple):
@@ -73,6 +75,7 @@ class Merged(NamedTuple):
   queue: jax.Array  # [B, C]: the children to mutate again.
   seed_state: PyTree  # [B, ...]; of rows with one root seed, the last is kept.
   run_state: PyTree
+  keep: jax.Array | bool = True  # [B, C]: false for a child that is to be no case.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +86,7 @@ class Feedback:
   merge: Callable[[Children], Merged]  # Once per step, on the whole batch in order.
   _: dataclasses.KW_ONLY
   init_seed: Callable[[Observation], PyTree] = _no_state
-  # (subject, prepared) -> the first `run_state`.
+  # (guiding model, prepared) -> the first `run_state`.
   init_run: Callable[[models.Classifier, PyTree], PyTree] = _no_state
 
 
@@ -93,6 +96,7 @@ class Waiting(NamedTuple):
   seeds: np.ndarray  # Each entry's root seed.
   ages: np.ndarray  # Steps since it was queued.
   visits: np.ndarray  # How often it has been chosen.
+  is_seed: np.ndarray  # It is a root seed itself.
 
 
 class Choice(NamedTuple):
@@ -100,15 +104,15 @@ class Choice(NamedTuple):
 
   positions: np.ndarray  # Into `Waiting`; at least one, at most the batch size.
   energy: np.ndarray | None = None  # Children for each; by default all C.
-  stay: np.ndarray | bool = False  # Whether each remains in the queue.
+  leave: np.ndarray | None = None  # The positions to remove; by default the chosen.
 
 
 def _oldest(waiting: Waiting, batch_size: int, _: np.random.Generator) -> Choice:
   return Choice(np.arange(min(batch_size, len(waiting.seeds))))
 
 
-def _top_up(waiting: int, batch_size: int) -> int:
-  return batch_size - waiting
+def _top_up(waiting: Waiting, batch_size: int) -> int:
+  return batch_size - len(waiting.seeds)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -117,8 +121,9 @@ class Scheduler:
 
   # (queue, batch size, generator) -> this step's parents.
   choose: Callable[[Waiting, int, np.random.Generator], Choice] = _oldest
-  # (entries waiting, batch size) -> how many seeds join first. They cycle.
-  intake: Callable[[int, int], int] = _top_up
+  # (queue, batch size) -> how many seeds join first. They cycle.
+  intake: Callable[[Waiting, int], int] = _top_up
+  batch_size: int = 2048  # The most that the default batch size may be.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -136,10 +141,15 @@ class Fuzzer:
   bounded: bool = True  # Children are projected onto the budget's ball.
   needs_twin: bool = False
   seed_attack: Sequence[str] = ()  # The attacks that make candidates by default.
-  # (subject, seed images, seed) -> arrays that parts read as `prepared`.
-  prepare: (
-    Callable[[models.Classifier, data.Split, int], Mapping[str, np.ndarray]] | None
-  ) = None
+  # (subject, training images, seed) -> what parts read as `prepared`: by name, an
+  # array, a dictionary of arrays, or a model.
+  prepare: Callable[[models.Classifier, data.Split, int], Mapping[str, Any]] | None = (
+    None
+  )
+  # Further models for `prepared`, which the user supplied.
+  given: Mapping[str, models.Classifier] = dataclasses.field(default_factory=dict)
+  # Raises `InputError` for a subject that the method cannot work on.
+  check: Callable[[models.Classifier], object] = _no_state
 
   def __post_init__(self) -> None:
     named: dict[str, Filter] = {}

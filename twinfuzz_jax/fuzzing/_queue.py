@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, _files
 from twinfuzz_jax.fuzzing import _parts
 
 
@@ -20,10 +20,10 @@ class Entries(NamedTuple):
 
 def rows_like(example: Any, count: int) -> Any:
   """Zeroed host arrays with `count` rows of an example's shapes."""
-  return jax.tree.map(lambda a: np.zeros((count, *a.shape), a.dtype), example)
+  return jax.tree.map(lambda a: _files.scratch((count, *a.shape), a.dtype), example)
 
 
-def assign(table: Any, rows: np.ndarray, values: Any) -> None:
+def assign(table: Any, rows: Any, values: Any) -> None:
   for to, new in zip(jax.tree.leaves(table), jax.tree.leaves(values), strict=True):
     to[rows] = new
 
@@ -43,34 +43,40 @@ class Queue:
   def __len__(self) -> int:
     return len(self._order)
 
-  def tell(self, entries: Entries, step: int) -> int:
-    """Adds the entries that fit; returns how many did."""
+  @property
+  def room(self) -> int:
+    return len(self._born) - len(self)
+
+  def tell(self, entries: Entries, step: int) -> None:
+    """Adds entries, for which there must be `room`."""
     free = np.ones(len(self._born), bool)
     free[self._order] = False
     slots = np.flatnonzero(free)[: len(entries.seeds)]
-    assign(self._slots, slots, select(entries, slice(len(slots))))
+    assign(self._slots, slots, entries)
     self._born[slots], self._visits[slots] = step, 0
     self._order = np.concatenate([self._order, slots])
-    return len(slots)
+
+  def waiting(self, step: int) -> _parts.Waiting:
+    order, slots = self._order, self._slots
+    ages = step - self._born[order]
+    return _parts.Waiting(
+      slots.seeds[order], ages, self._visits[order], slots.is_seed[order]
+    )
 
   def ask(
     self, scheduler: _parts.Scheduler, count: int, step: int, seed: int
   ) -> tuple[Entries, np.ndarray | None]:
     """The scheduler's choice of up to `count` entries, and their energy."""
-    order = self._order
-    waiting = _parts.Waiting(
-      self._slots.seeds[order], step - self._born[order], self._visits[order]
-    )
-    choice = scheduler.choose(waiting, count, np.random.default_rng([seed, step]))
-    if not 1 <= len(choice.positions) <= count:
+    generator = np.random.default_rng([seed, step])
+    positions, energy, leave = scheduler.choose(self.waiting(step), count, generator)
+    if not 1 <= len(positions) <= count:
       raise _errors.InputError(
-        f"A scheduler must choose 1 to {count} entries, not {len(choice.positions)}."
+        f"A scheduler must choose 1 to {count} entries, not {len(positions)}."
       )
-    slots = order[choice.positions]
+    slots = self._order[positions]
     np.add.at(self._visits, slots, 1)
-    leaving = ~np.broadcast_to(choice.stay, slots.shape)
-    self._order = np.delete(order, np.asarray(choice.positions)[leaving])
-    return select(self._slots, slots), choice.energy
+    self._order = np.delete(self._order, positions if leave is None else leave)
+    return select(self._slots, slots), energy
 
   def drop_lineages(self, finished: np.ndarray) -> None:
     """Removes the entries whose root seed is marked in `finished`."""

@@ -23,6 +23,10 @@ class Stats:
   faults: int = 0  # Cases that the subject gets wrong.
   new_faults: int = 0  # Faults whose origin it gets right.
   origins_broken: int = 0  # Distinct origins of the new faults.
+  pairs_confused: int = 0  # Their distinct (label, prediction) pairs.
+  mean_ssim: float | None = None  # These three are of the cases, against their origins.
+  mean_distance: float | None = None
+  max_distance: float | None = None
   seconds: float = 0.0  # The loop, host work included, without the next two.
   seed_seconds: float = 0.0
   compile_seconds: float = 0.0
@@ -44,7 +48,7 @@ class Tally:
     self._stats = stats
     self._broken: set[int] = set()
     self._pairs: collections.Counter[tuple[int, int]] = collections.Counter()
-    self._stride = 1
+    self._sums, self._stride = np.zeros(2), 1
 
   def add(self, cases: _cases.Cases) -> None:
     stats, new = self._stats, cases.new_faults
@@ -54,7 +58,12 @@ class Tally:
     stats.cases += len(cases)
     stats.faults += int(cases.faults.sum())
     stats.new_faults += int(new.sum())
-    stats.origins_broken = len(self._broken)
+    stats.origins_broken, stats.pairs_confused = len(self._broken), len(self._pairs)
+    if len(cases):
+      scores = [cases.scores[name] for name in ("ssim", "distance")]
+      self._sums += np.sum(scores, 1, np.float64)
+      stats.mean_ssim, stats.mean_distance = (self._sums / stats.cases).tolist()
+      stats.max_distance = max(stats.max_distance or 0, float(scores[1].max()))
 
   def mark(self) -> None:
     """Adds the present to the timeline."""

@@ -15,6 +15,7 @@ from twinfuzz_jax.kernels import _chunks, _losses
 # What a child must be besides past the fuzzer's own filters.
 UNMOVED = "unmoved"  # Its gradient was zero or not finite, or it is in a corner.
 UNDECIDED = "undecided"  # Rounding could change its class, so it might not replay.
+FEEDBACK = "feedback"  # It turned the child down.
 # Unrolled, a child's judging passes also serve the next mutation.
 _MAX_UNROLLED = 5
 
@@ -48,7 +49,7 @@ class Outcome(NamedTuple):
 
 def hurdles(fuzzer: _parts.Fuzzer) -> list[str]:
   """The names of all that a child must pass to be a case, in order."""
-  return [UNMOVED, *(each.name for each in fuzzer.case_filters), UNDECIDED]
+  return [UNMOVED, *(each.name for each in fuzzer.case_filters), FEEDBACK, UNDECIDED]
 
 
 def score(each: _parts.Filter, seen: Observation) -> jax.Array:
@@ -99,7 +100,7 @@ def _judge(fuzzer: _parts.Fuzzer, child: Observation, before: jax.Array) -> Any:
     "columns": columns,
     "scores": {each.name: score(each, child) for each in dict.fromkeys(filters)},
     "measure": fuzzer.feedback.measure(child) if fuzzer.feedback else None,
-    UNMOVED: (child.image != before).any() | (fuzzer.mutator is None),
+    UNMOVED: (child.image != before).any(),
     UNDECIDED: decided,
   }
 
@@ -108,7 +109,7 @@ def _children(fuzzer: _parts.Fuzzer, parent: Observation, key: jax.Array) -> Any
   """`_judge` of each of a parent's children, stacked."""
   mutator, (begin_key, key) = fuzzer.mutator, jax.random.split(key)
   if mutator and mutator.begin:
-    parent = parent.replace(entry_state=mutator.begin(parent, begin_key))
+    parent = parent.replace(visit_state=mutator.begin(parent, begin_key))
   keys = jax.random.split(key, mutator.children if mutator else 1)
   if mutator and mutator.chained and mutator.children > _MAX_UNROLLED:
 
@@ -149,7 +150,9 @@ def last_child(fuzzer: _parts.Fuzzer, seed: Observation, key: jax.Array) -> jax.
 
 def _visit(fuzzer: _parts.Fuzzer, shared: Any, row: tuple[Parents, jax.Array]) -> Any:
   (context, key), (p, number) = shared, row
-  parent = Observation(p.images, p.origins, p.labels, p.targets, context)
+  parent = Observation(
+    p.images, p.origins, p.labels, p.targets, context, is_seed=p.is_seed
+  )
   entry_state, seed_state = initial_state(fuzzer, parent)
   parent = parent.replace(
     entry_state=jax.tree.map(
@@ -191,7 +194,7 @@ def step(
   rows: jax.Array,
 ) -> Outcome:
   """Mutates and judges a batch. A parent's randomness is (seed, number, its row)."""
-  key = jax.random.fold_in(jax.random.key(seed), number)
+  key, merge_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), number))
   live = parents.energy > 0
   # Accelerators round float32 products by default, and finds must replay.
   with jax.default_matmul_precision("highest"):
@@ -208,17 +211,20 @@ def step(
       "A mutator must keep the structure of the entry_state that its `init` returns."
     )
   real = jnp.arange(judged[UNMOVED].shape[1]) < parents.energy[:, None]
-  inputs = (judged["scores"], thresholds, real & judged[UNMOVED])
-  masks = _survivors(fuzzer.case_filters, *inputs)
-  failed = jnp.stack([*masks, masks[-1] & judged[UNDECIDED]]).sum(0)
-
+  moved, scores = real & judged[UNMOVED], (judged["scores"], thresholds)
+  eligible = _survivors(fuzzer.queue_filters, *scores, moved)[-1]
   merged = _parts.Merged(jnp.zeros_like(real), seed_state, context.run_state)
-  eligible = _survivors(fuzzer.queue_filters, *inputs)[-1]
   if fuzzer.feedback:
     seeds = jnp.where(live, parents.seeds, -1)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(merge_key, rows)
     merged = fuzzer.feedback.merge(
-      _parts.Children(judged["measure"], eligible, real, seeds, *merged[1:])
+      _parts.Children(judged["measure"], eligible, real, seeds, *merged[1:3], keys)
     )
+
+  may_rest = fuzzer.mutator is None or fuzzer.mutator.may_rest
+  masks = _survivors(fuzzer.case_filters, *scores, real if may_rest else moved)
+  kept = masks[-1] & merged.keep
+  failed = jnp.stack([*masks, kept, kept & judged[UNDECIDED]]).sum(0)
   return Outcome(
     judged["image"],
     judged["columns"],

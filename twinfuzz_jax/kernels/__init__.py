@@ -15,6 +15,7 @@ from twinfuzz_jax.kernels._budget import (
 from twinfuzz_jax.kernels._chunks import use_all_cores
 from twinfuzz_jax.kernels._conv import conv
 from twinfuzz_jax.kernels._conv_pool import conv_relu_pool
+from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc
 from twinfuzz_jax.kernels._losses import (
   cross_entropy,
   entropy,
@@ -30,18 +31,25 @@ __all__ = [
   "Budget",
   "conv",
   "conv_relu_pool",
+  "cover",
   "cross_entropy",
   "distance",
   "entropy",
   "fol",
   "kernel_path",
+  "kmnc",
   "lib",
   "log_odds",
   "margin",
   "mutate",
+  "nbc",
+  "nc",
+  "neurons",
   "project",
+  "snac",
   "ssim",
   "steepest",
+  "tknc",
   "to_bytes",
   "use_all_cores",
 ]

@@ -58,7 +58,9 @@ def place(rows: PyTree, places: np.ndarray, size: int) -> PyTree:
   return jax.tree.map(one, rows)
 
 
-def _layout(count: int, chunk_size: int, most: int | None = None) -> tuple[int, int, int]:
+def _layout(
+  count: int, chunk_size: int, most: int | None = None
+) -> tuple[int, int, int]:
   """Devices, chunks on each, and rows in each."""
   _errors.check_number("chunk_size", chunk_size, 1, whole=True)
   devices = mesh(most or count).size

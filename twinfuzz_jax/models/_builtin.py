@@ -64,9 +64,15 @@ def _name(path: Sequence[Any]) -> str:
   return "/".join(map(str, path))
 
 
-def _arrays(module: nnx.Module | nnx.State, which: Any) -> dict[str, Any]:
+def arrays(module: nnx.Module | nnx.State, which: Any) -> dict[str, Any]:
   variables = nnx.to_flat_state(nnx.state(module, which))
   return {_name(path): variable.get_value() for path, variable in variables}
+
+
+def filled(graph: Any, blank: Any, values: Arrays) -> Any:
+  """The module of a split one that was only traced, with these arrays."""
+  state = nnx.map_state(lambda path, v: v.replace(values[_name(path)]), blank)
+  return nnx.merge(graph, state, copy=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +102,12 @@ class Builtin:
   def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
     """Fresh `params` and `state`."""
     module = self._module(key)
-    return _arrays(module, nnx.Param), _arrays(module, nnx.Not(nnx.Param))
+    return arrays(module, nnx.Param), arrays(module, nnx.Not(nnx.Param))
 
   def shapes(self) -> tuple[Shapes, Shapes]:
     """Those of `params` and `state`."""
     _, blank = _structure(self)
-    return _arrays(blank, nnx.Param), _arrays(blank, nnx.Not(nnx.Param))
+    return arrays(blank, nnx.Param), arrays(blank, nnx.Not(nnx.Param))
 
   def apply(
     self, params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
@@ -119,10 +125,7 @@ class Builtin:
   def _run(
     self, params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
   ) -> tuple[_classifier.Outputs, tuple[Layer, ...]]:
-    graph, blank = _structure(self)
-    arrays = params | state
-    filled = nnx.map_state(lambda path, v: v.replace(arrays[_name(path)]), blank)
-    module = nnx.merge(graph, filled, copy=True)
+    module = filled(*_structure(self), params | state)
     run = _blocks.Pass(key)
     logits = module(images, run)
 
@@ -134,7 +137,7 @@ class Builtin:
       weights = tuple(k for k in keys if k in params)
       layers.append(Layer(name, kind, value.shape[1:], weights))
       activations[name] = value
-    state = _arrays(module, nnx.Not(nnx.Param))
+    state = arrays(module, nnx.Not(nnx.Param))
     return _classifier.Outputs(logits, state, activations), tuple(layers)
 
 

@@ -182,6 +182,9 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   for stage in job.planned.values():
     _run_stage(job, stage)
   results = _report(job)
+  for warning in results["warnings"]:
+    if warning not in inputs.warnings:
+      log.warning(warning)
   lines, passed = _gate.judge(gates, results["models"][gated]) if gated else ([], True)
   summary = [_text.summary(results), *lines, f"Report: {job.path(_workdir.REPORT)}"]
   return Outcome("\n".join(summary), passed)

@@ -43,10 +43,10 @@ def _model(i: Inputs) -> Any:
   )
 
 
-def _fuzzer_args(i: Inputs) -> dict[str, Any]:
+def _of_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
   return {
     name: _plugins.fingerprint(value) if isinstance(value, str) else value
-    for name, value in i.settings.fuzzer_args.items()
+    for name, value in keywords.items()
   }
 
 
@@ -66,7 +66,10 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "learning_rate": lambda i: i.learning_rate,
   "attack_size": lambda i: i.attack_size,
   "fuzzer": lambda i: _plugins.fingerprint(i.settings.fuzzer),
-  "fuzzer_args": _fuzzer_args,
+  "fuzzer_args": lambda i: _of_keywords(i.settings.fuzzer_args),
+  "train_batch_size": lambda i: i.recipe(1).batch_size,
+  "hardener": lambda i: _plugins.fingerprint(i.settings.hardener),
+  "harden_learning_rate": lambda i: i.hardening_recipe.learning_rate,
   "seed_attack": lambda i: [_plugins.fingerprint(a.name) for a in i.seed_attack],
   "attack_args": lambda i: {} if i.settings.attacks else i.settings.attack_args,
   "seed_cases": lambda i: i.settings.seed_cases and hashed(i.seed_cases.fingerprint()),

@@ -10,13 +10,14 @@ from PIL import Image
 
 from twinfuzz_jax import _errors, _files, _plugins, data, evaluation, fuzzing, kernels
 from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.pipeline import _facts, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
 from twinfuzz_jax.report import _gallery
-from twinfuzz_jax.store import _cases, _faults, _workdir
+from twinfuzz_jax.store import _cases, _faults, _prepared, _workdir
 
-GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared.npz"
-_METHOD = ("vulnerable", "fuzzer", "fuzzer_args", "seed_split")
+GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared"
+_METHOD = ("vulnerable", "fuzzer", "fuzzer_args")
 _POOL = ("seed_attack", "attack_args", "seed_cases", "num_seeds", "correct_only")
 _LIMITS = ("num_cases", "max_seconds", "max_mutations", "cases_per_seed", "batch_size")
 _EXPORT_BLOCK = 256
@@ -67,7 +68,7 @@ def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
     vulnerable=job.model(twin) if twin == VULNERABLE else None,
     resistant=job.model(twin) if twin == RESISTANT else None,
     starts=starts,
-    prepared=_files.read_arrays(job.path(_PREPARED)) if fuzzer.prepare else None,
+    prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
   )
   gallery, write_seconds = _gallery.Picker(split), 0.0
   with (
@@ -97,11 +98,32 @@ def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
 
 def _prepare(job: Job, subject: str) -> dict[str, Any]:
   assert job.inputs.fuzzer.prepare
-  split = job.inputs.split(job.settings.seed_split)
-  arrays = job.inputs.fuzzer.prepare(job.model(subject), split, job.settings.seed)
-  with _files.atomic(job.path(_PREPARED)) as partial:
-    np.savez(partial, allow_pickle=False, **arrays)
-  return {}
+  inputs = (job.model(subject), job.inputs.split("train"), job.settings.seed)
+  prepared = job.inputs.fuzzer.prepare(*inputs)
+  _prepared.write(job.path(_PREPARED), prepared)
+  return {
+    k: float(v) for k, v in prepared.items() if isinstance(v, float | np.floating)
+  }
+
+
+def _coverage(job: Job, subject: str) -> dict[str, Any]:
+  """Of the cases, beside that of their clean origins."""
+  inputs, model, size = job.inputs, job.model(subject), job.settings.chunk_size
+  cases, ranges = _cases.read(job.path(_workdir.CASES), "origins"), None
+  if any(each.needs_ranges for each in inputs.criteria):
+    ranges = evaluation.neuron_ranges(model, inputs.split("train"), chunk_size=size)
+  stored = inputs.stored_split(job.settings.seed_split).stored
+  origins = data.Split(stored, np.unique(np.asarray(cases.origins)), None)
+  shares = [
+    evaluation.coverage(model, split, inputs.criteria, ranges, chunk_size=size)
+    for split in (cases.split, origins)
+  ]
+  return {
+    name: {"parameter": criterion.parameter, "cases": ours, "origins": theirs}
+    for name, criterion, ours, theirs in zip(
+      job.settings.coverage, inputs.criteria, *shares, strict=True
+    )
+  }
 
 
 def _export(job: Job, subject: str) -> dict[str, Any]:
@@ -140,6 +162,7 @@ def _export(job: Job, subject: str) -> dict[str, Any]:
 
 def add_fuzzing(job: Job) -> None:
   inputs, s = job.inputs, job.settings
+  inputs.fuzzer.check(inputs.model)
   paired = inputs.trains_twins or s.vulnerable or inputs.fuzzer.needs_twin
   if paired:
     _training_stages.add_twins(job)
@@ -153,21 +176,25 @@ def add_fuzzing(job: Job) -> None:
   if not job.has("fuzz"):
     _try_plug_in(job)
 
-  method = (*_METHOD, *(["test_dataset"] if s.seed_split == "test" else []))
+  own = {name: _facts.of_model(model) for name, model in inputs.fuzzer.given.items()}
   if inputs.fuzzer.prepare:
-    run = functools.partial(_prepare, job, subject)
-    key = job.facts.key(*method)
+    run, key = functools.partial(_prepare, job, subject), job.facts.key(*_METHOD, **own)
     job.add(Stage("prepare", "Preparing the fuzzer", key, run, [subject], [_PREPARED]))
+  pool = ("seed_split", *_POOL, *(["test_dataset"] if s.seed_split == "test" else []))
   job.add(
     Stage(
       "fuzz",
       f"Fuzzing with {s.fuzzer}",
-      job.facts.key(*method, "eps", "norm", *_POOL, *_LIMITS),
+      job.facts.key(*_METHOD, "eps", "norm", *pool, *_LIMITS, **own),
       functools.partial(_fuzz, job, subject, twin),
       [subject, twin, "prepare"],
       [_workdir.CASES, _workdir.FAULTS, GALLERY],
     )
   )
+  if inputs.criteria:
+    _neurons.layers(inputs.model)
+    run, key = functools.partial(_coverage, job, subject), job.facts.key("coverage")
+    job.add(Stage("coverage", "Measuring coverage", key, run, [subject, "fuzz"]))
   if s.export_faults:
     run, key = functools.partial(_export, job, subject), job.facts.key("export_faults")
     after = [subject, "fuzz"]

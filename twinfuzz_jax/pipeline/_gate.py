@@ -5,7 +5,7 @@ from typing import Any
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax.pipeline import _results, _settings
-from twinfuzz_jax.pipeline._job import GIVEN, RESISTANT, RETRAINED
+from twinfuzz_jax.pipeline._job import GIVEN, HARDENED, RESISTANT, RETRAINED
 
 
 def floors(settings: _settings.Settings) -> dict[str, float]:
@@ -18,7 +18,8 @@ def choose(
 ) -> str:
   """The model to judge: the one `named` by --model, else the one a user would ship."""
   by_name = {about["model"]: about for about in evaluations}
-  name = next(n for n in (named, RETRAINED, RESISTANT, GIVEN, *by_name) if n in by_name)
+  order = (named, HARDENED, RETRAINED, RESISTANT, GIVEN, *by_name)
+  name = next(n for n in order if n in by_name)
   if "min_transfer" in gates and "transfer" not in by_name[name]["stages"]:
     raise _errors.InputError(f"--min_transfer cannot be judged. {_results.NO_TRANSFER}")
   return by_name[name]["model"]

@@ -19,6 +19,7 @@ _GOVERNS = {
   "model": (*_OF_A_MODEL, "resize", "vulnerable", "fine_tune"),
   "norm": ("eps",),
   "fuzzer": ("fuzzer_args",),
+  "hardener": ("hardener_args",),
   "seed_attack": ("seed_cases",),
   "seed_cases": ("seed_attack",),
   "attacks": ("attack_args",),
@@ -77,6 +78,7 @@ def sort(
   kept = _merge(inherited, _without(shared, {*local, *_settings.PASSING}))
   # Cases named for retraining are not thereby to be scored on.
   effective = _merge(_without(inherited, ["cases"] if scoring else []), shared)
+  effective.setdefault("suite", "standard" if scoring else "quick")
   typed = given if source is workdir else effective | visitor
   return Sorted(
     effective,

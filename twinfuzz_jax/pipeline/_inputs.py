@@ -1,5 +1,6 @@
 """What the settings name: data, models, budget, fuzzer and attacks, opened once."""
 
+import dataclasses
 import functools
 import pathlib
 from typing import Any
@@ -14,6 +15,7 @@ from twinfuzz_jax import (
   fuzzing,
   kernels,
   models,
+  repair,
   training,
 )
 from twinfuzz_jax.attacks import _driver
@@ -22,7 +24,8 @@ from twinfuzz_jax.data import _load as data_load
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.fuzzers import _names as fuzzer_names
 from twinfuzz_jax.fuzzing import _options
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline import _settings, _values
+from twinfuzz_jax.repair import _harden, _hardeners
 from twinfuzz_jax.store import _cases
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
@@ -195,8 +198,9 @@ class Inputs:
     return self._parts[1]
 
   def stored_split(self, name: str) -> data.Split:
-    """The split "train", "test" or "whole", without labels if it has none."""
-    return self._parts[0] if name == "train" else getattr(self.dataset, name)
+    """ "train", "validation", "test" or "whole", without labels if it has none."""
+    own = dict(zip(("train", "validation"), self._parts, strict=True))
+    return own[name] if name in own else getattr(self.dataset, name)
 
   @functools.cached_property
   def split(self) -> Any:
@@ -219,15 +223,35 @@ class Inputs:
     return training.Recipe(
       epochs=epochs,
       learning_rate=self.learning_rate,
-      batch_size=s.train_batch_size,
+      batch_size=s.train_batch_size or training.Recipe.batch_size,
       augment=s.augment,
       seed=s.seed,
       chunk_size=s.chunk_size,
     )
 
   @functools.cached_property
+  def hardener(self) -> repair.Hardener:
+    return _hardeners.named(self.settings.hardener, self.settings.hardener_args)
+
+  @property
+  def hardening_recipe(self) -> training.Recipe:
+    s, own = self.settings, self.hardener.learning_rate
+    default = own if self.model.source_format == "builtin" else own / 4
+    rates = (s.harden_learning_rate, s.learning_rate, default)
+    return dataclasses.replace(
+      self.recipe(s.harden_epochs),
+      learning_rate=next(rate for rate in rates if rate is not None),
+      batch_size=s.train_batch_size or _harden.BATCH_SIZE,
+    )
+
+  @functools.cached_property
   def fuzzer(self) -> fuzzing.Fuzzer:
     return fuzzer_names.named(self.settings.fuzzer, self.settings.fuzzer_args)
+
+  @functools.cached_property
+  def criteria(self) -> list[evaluation.Criterion]:
+    pairs = map(_values.name_and_number, self.settings.coverage)
+    return [evaluation.Criterion(*pair) for pair in pairs]
 
   @functools.cached_property
   def seed_attack(self) -> tuple[attacks.Attack, ...]:
@@ -246,18 +270,20 @@ class Inputs:
     given = {name: getattr(s, name) for name in names}
     options = fuzzing.Options(seed_attack=self.seed_attack, **given)
     images = len(getattr(self.dataset, s.seed_split))
-    return _options.with_defaults(options, self.model, images)
+    return _options.with_defaults(options, self.fuzzer, self.model, images)
 
   @functools.cached_property
   def suite(self) -> evaluation.Suite:
     if not self.settings.attacks:
-      return evaluation.quick()
+      quick = self.settings.suite == "quick"
+      return evaluation.quick() if quick else evaluation.standard()
     chosen = attack_names.named(self.settings.attacks, self.settings.attack_args)
     return evaluation.Suite(chosen, chosen)
 
   @property
   def attack_size(self) -> int:
-    return self.settings.attack_size or _scores.default_attack_size(self.model)
+    default = _scores.default_attack_size(self.model, self.suite)
+    return self.settings.attack_size or default
 
   def read_cases(self, path: str | pathlib.Path, *needed: str) -> _cases.StoredCases:
     cases = _cases.read(pathlib.Path(path), *needed)

@@ -12,8 +12,8 @@ from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.store import _workdir
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
-MODELS = ("vulnerable", "resistant", "control", "retrained")
-VULNERABLE, RESISTANT, CONTROL, RETRAINED = MODELS
+MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
+VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
 ENTIRE = ":entire"  # Marks a source that was trained on with no fifth held out.
 

@@ -7,6 +7,7 @@ from twinfuzz_jax import _errors, evaluation
 from twinfuzz_jax.pipeline import (
   _facts,
   _fuzzing_stages,
+  _hardening_stage,
   _scoring_stages,
   _training_stages,
 )
@@ -48,6 +49,8 @@ def plan(job: Job, command: str, visitor: Scored | None) -> list[dict[str, Any]]
   if command == "retrain":
     name = CONTROL if job.settings.cases == "none" else RETRAINED
     _training_stages.add_retraining(job, name)
+  if command == "harden" or (command == "run" and job.settings.harden):
+    _hardening_stage.add_hardening(job)
   if command not in ("run", "evaluate"):
     return []
   scored = [visitor] if visitor else _directory_models(job)

@@ -12,16 +12,20 @@ import twinfuzz_jax
 from twinfuzz_jax import evaluation, kernels
 from twinfuzz_jax.evaluation import _accuracy
 from twinfuzz_jax.pipeline import _settings
-from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, MODELS, RETRAINED, Job
+from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, HARDENED, MODELS, RETRAINED, Job
 from twinfuzz_jax.pipeline._scoring_stages import unpack
 from twinfuzz_jax.store import _workdir
 
 NO_TRANSFER = (
   "A lone model has no earlier model to freeze attacks on. Give one as --vulnerable."
 )
+_OF_FUZZING = {"prepare": "prepared", "coverage": "coverage", "export": "exported"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "dm-pix", "numpy")
 # Defaults that depend on the data or the model; a finished stage knows their values.
-_RESOLVED = ("learning_rate", "num_cases", "max_mutations", "batch_size", "attack_size")
+_RESOLVED = (
+  *("learning_rate", "harden_learning_rate"),
+  *("num_cases", "max_mutations", "batch_size", "attack_size"),
+)
 
 
 def versions() -> dict[str, Any]:
@@ -70,7 +74,6 @@ def _scores(job: Job, about: dict[str, Any]) -> dict[str, Any]:
     kind: job.workdir.stages[name].result for kind, name in about["stages"].items()
   }
   outcomes, score = _outcomes(job, about["stages"]), stages["score"]
-  counts = zip(score["class_correct"], score["class_sizes"], strict=True)
   entry = _each(lambda right: evaluation.Accuracy.of(right).value, outcomes) | {
     "intervals": _each(lambda right: evaluation.Accuracy.of(right).interval, outcomes),
     "sizes": {
@@ -78,9 +81,7 @@ def _scores(job: Job, about: dict[str, Any]) -> dict[str, Any]:
       "transfer": stages["frozen"]["size"] if "frozen" in stages else None,
       "white_box": len(outcomes["white_box"]["worst_case"]),
     },
-    "per_class": [right / size if size else None for right, size in counts],
-    "bad_gradients": score["bad_gradients"],
-    "attacks": score["attacks"],
+    **{k: v for k, v in score.items() if k not in outcomes},
     "transfer_set": stages.get("frozen"),
     **{k: about[k] for k in ("model", "suite", "split", "path")},
   }
@@ -108,6 +109,18 @@ def _gain(job: Job, latest: dict[str, dict[str, Any]]) -> Any:
   return _each(difference, *(_outcomes(job, stages) for stages in pair))
 
 
+def _warnings(records: dict[str, Any], scores: dict[str, Any]) -> list[str]:
+  found = [
+    f"About `{k}`: {w}" for k, entry in scores.items() for w in entry["warnings"]
+  ]
+  if HARDENED in records and records[HARDENED].result["collapsed"]:
+    found.append(
+      "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
+      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 2}'."""
+    )
+  return found
+
+
 def assemble(job: Job) -> dict[str, Any]:
   inputs, workdir = job.inputs, job.workdir
   records, dataset = workdir.stages, inputs.dataset
@@ -124,14 +137,10 @@ def assemble(job: Job) -> dict[str, Any]:
   resolved = {n: r.key[n] for r in records.values() for n in _RESOLVED if n in r.key}
 
   fuzz = records["fuzz"].result if "fuzz" in records else None
-  if fuzz and "export" in records:
-    fuzz = fuzz | {"exported": records["export"].result}
-  warnings = inputs.warnings + [
-    f"For {entry['bad_gradients']} attacked images, the gradient of `{name}` is zero "
-    "or not finite. Attacks are blind there, so its white-box score may be too high."
-    for name, entry in scores.items()
-    if entry["bad_gradients"]
-  ]
+  for stage, name in _OF_FUZZING.items():
+    if fuzz and stage in records:
+      fuzz = fuzz | {name: records[stage].result}
+  warnings = inputs.warnings + _warnings(records, scores)
   return {
     "format_version": _workdir.FORMAT_VERSION,
     "config": config(job, job.settings) | resolved,

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _files, _progress, attacks, data, evaluation, models
+from twinfuzz_jax import _files, _progress, attacks, data, evaluation, kernels, models
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _facts
 from twinfuzz_jax.pipeline._job import ENTIRE, GIVEN, MODELS, VULNERABLE, Job, Stage
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
+_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)  # Of eps, for the curve.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,18 +98,44 @@ def _transfer(job: Job, scored: Scored, frozen_file: str) -> dict[str, Any]:
   return {name: pack(each) for name, each in right.items()}
 
 
+def _by_eps(
+  job: Job, model: models.Classifier, attacked: data.Split, standing: np.ndarray
+) -> dict[str, Any]:
+  s, budget = job.settings, job.inputs.budget
+  part = attacked[: max(len(attacked) // 4, 8)]
+  budgets = [kernels.Budget(scale * budget.eps, budget.norm) for scale in _SCALES]
+  curve = _scores.accuracy_by_eps(
+    model, part, budgets, seed=s.seed, chunk_size=s.chunk_size
+  )
+  curve[_SCALES.index(1) :] &= standing[: len(part)]
+  eps = [each.eps for each in budgets]
+  return {"eps": eps, "accuracy": curve.mean(1).tolist(), "size": len(part)}
+
+
 def _score(job: Job, scored: Scored, split: str) -> dict[str, Any]:
   inputs, model, test = job.inputs, _model_of(job, scored), job.inputs.split(split)
   _announce(job, model, inputs.suite.white_box, test)
   scores = evaluation.evaluate(model, test, inputs.budget, **_attack_keywords(job))
   right = scores.predictions == scores.labels
   count = functools.partial(np.bincount, minlength=model.num_classes)
+  attacked = test.first(len(scores.standing))
+
+  def by_class(labels: np.ndarray, right: np.ndarray) -> list[float | None]:
+    pairs = zip(count(labels[right]).tolist(), count(labels).tolist(), strict=True)
+    return [correct / size if size else None for correct, size in pairs]
+
+  left, broken = scores.attacked_right, {"clean": int((~scores.attacked_right).sum())}
+  for name, withstood in scores.withstood.items():
+    left, broken[name] = left & withstood, int((left & ~withstood).sum())
   return {
     "clean": pack(right),
     "white_box": {name: pack(each) for name, each in scores.withstood.items()},
-    "class_sizes": count(scores.labels).tolist(),
-    "class_correct": count(scores.labels[right]).tolist(),
+    "per_class": by_class(scores.labels, right),
+    "per_class_white_box": by_class(attacked.require_labels(), scores.standing),
+    "broken": broken,
+    "by_eps": _by_eps(job, model, attacked, scores.standing),
     "bad_gradients": scores.bad_gradients,
+    "warnings": list(scores.warnings),
     "attacks": _facts.of_attacks(inputs.suite.white_box),
   }
 

@@ -8,16 +8,18 @@ from twinfuzz_jax import _resize
 from twinfuzz_jax.pipeline import _values as v
 
 COMMANDS = {
-  "run": "Train the twins, fuzz, retrain, score every model and write a report.",
+  "run": "Train the twins, fuzz, retrain, harden, score and write a report.",
   "train": "Train the vulnerable and the resistant twin.",
   "fuzz": "Find cases, training the twins first if they are missing.",
   "retrain": "Fine-tune on cases; --cases=none trains the control.",
+  "harden": "Train on mutants of the live model, until it withstands fresh attacks.",
   "evaluate": "Score a model, or all of a work directory's.",
 }
 _ALL = tuple(COMMANDS)
-_TRAINING = ("run", "train", "fuzz", "retrain")
+_TRAINING = ("run", "train", "fuzz", "retrain", "harden")
 _FUZZING = ("run", "fuzz")
 _RETRAINING = ("run", "retrain")
+_HARDENING = ("run", "harden")
 _SCORING = ("run", "evaluate")
 GATES = ("min_clean", "min_transfer", "min_white_box")
 # These steer one command, and no later one inherits them.
@@ -84,7 +86,8 @@ FLAGS = {
     "linf, or l2, which needs --eps."),
 
   "fuzzer": Flag("twinfuzz", str, _FUZZING,
-    "twinfuzz, the controls none and noise, or module:factory.", everyday=True),
+    "twinfuzz, robot, cagfuzz, deepxplore, dlfuzz, adapt, deephunter, the controls "
+    "none and noise, or module:factory.", everyday=True),
   "fuzzer_args": Flag({}, v.keywords, _FUZZING,
     "JSON keywords for the fuzzer's factory."),
   "num_cases": Flag(None, v.whole(1), _FUZZING,
@@ -97,7 +100,7 @@ FLAGS = {
     "Stop after so many mutations. Default: 200 for each case wanted."),
   "seed_attack": Flag(None, v.names_or_none, _FUZZING,
     "What makes the candidates: attacks (fgsm,pgd), or none for clean images. "
-    "Default: the fuzzer's; bim for TwinFuzz and its controls."),
+    "Default: the fuzzer's; bim for TwinFuzz and its controls, else none."),
   "seed_cases": Flag(None, v.path, _FUZZING,
     "Start from the images and origins of this cases.npz instead."),
   "seed_split": Flag("train", v.choice("train", "test"), _FUZZING,
@@ -109,7 +112,11 @@ FLAGS = {
   "cases_per_seed": Flag(None, v.whole(1), _FUZZING,
     "Retire a seed after so many cases."),
   "batch_size": Flag(None, v.whole(1, 2**16), _FUZZING,
-    "Seeds per fuzzing step. Default: 2048, or fewer for a costly model or few cases."),
+    "Seeds per fuzzing step. Default: 2048; fewer for a costly model or method, or few "
+    "cases."),
+  "coverage": Flag([], v.criteria, _FUZZING,
+    "Report the cases' coverage by any of nc, kmnc, nbc, snac and tknc; nc:0.75 or "
+    "kmnc:100 sets a criterion's parameter."),
   "export_faults": Flag(0, v.whole(0), _FUZZING,
     "Round up to so many faults to 8 bits, and save those still wrong as PNG files."),
 
@@ -119,12 +126,24 @@ FLAGS = {
     "Epochs of retraining.", everyday=True),
   "learning_rate": Flag(None, v.number(0), _TRAINING,
     "Adam's peak rate. Default: 2e-3 for built-in architectures, 2e-4 for imports."),
-  "train_batch_size": Flag(64, v.whole(1), _TRAINING,
-    "Images per training step."),
+  "train_batch_size": Flag(None, v.whole(1), _TRAINING,
+    "Images per training step. Default: 64, and 128 in hardening."),
   "adversarial_fraction": Flag(0.2, v.number(0, 1), _TRAINING,
     "The resistant twin's FGSM and PGD examples, as a share of the training set."),
   "augment": Flag([], v.names_or_none, _TRAINING,
     "crop, flip, crop,flip or none."),
+
+  "harden": Flag(True, None, ("run",),
+    "Skip hardening.", everyday=True),
+  "harden_epochs": Flag(30, v.whole(1), _HARDENING,
+    "Epochs of hardening.", everyday=True),
+  "harden_learning_rate": Flag(None, v.number(0), _HARDENING,
+    "Default: --learning_rate if given; else the hardener's own for built-in "
+    "architectures, and a quarter of that for imports."),
+  "hardener": Flag("corpus", str, _HARDENING,
+    "corpus, the baselines pgd, fast_fgsm and trades, or module:factory."),
+  "hardener_args": Flag({}, v.keywords, _HARDENING,
+    "JSON keywords for the hardener's factory."),
 
   "cases": Flag(None, v.name_or_path("none"), ("retrain", "evaluate"),
     "A cases.npz to retrain on (default: the directory's own; none for the control), "
@@ -134,13 +153,13 @@ FLAGS = {
   "select": Flag("random", v.name_or_path("random"), _RETRAINING,
     "Which ones: random, or the first of a ranking.csv."),
 
-  "suite": Flag("quick", v.choice("quick"), _SCORING,
-    "quick is the worst of cross-entropy and margin PGD-20."),
+  "suite": Flag(None, v.choice("quick", "standard"), _SCORING,
+    "quick is the worst of two PGD-20 attacks; standard of APGD-CE, targeted APGD and "
+    "Square. Default: quick for run, standard for evaluate.", everyday=True),
   "attacks": Flag(None, v.names, _SCORING,
-    "In place of a suite, for both scores: fgsm, bim, mim, pgd, pgd_margin, deepfool "
-    "or module:factory."),
-  "attack_args": Flag({}, v.keywords, ("run", "fuzz",
-    "evaluate"),
+    "In place of a suite, for both scores: fgsm, bim, mim, pgd, pgd_margin, deepfool, "
+    "apgd_ce, apgd_t, square, cw, jsma or module:factory."),
+  "attack_args": Flag({}, v.keywords, ("run", "fuzz", "evaluate"),
     "JSON keywords for --attacks if that is given, else for --seed_attack."),
   "attack_size": Flag(None, v.whole(1), _SCORING,
     "Test images to attack. Default: 1000, or fewer for a costly model.",
@@ -149,12 +168,9 @@ FLAGS = {
     f"min_{name}": Flag(None, v.number(0, 1), ("evaluate",),
       f"Exit with 1 if {what} is below this fraction.")
     for name, what in (
-      ("clean",
-    "clean accuracy"),
-      ("transfer",
-    "transfer accuracy under any attack"),
-      ("white_box",
-    "white-box accuracy"),
+      ("clean", "clean accuracy"),
+      ("transfer", "transfer accuracy under any attack"),
+      ("white_box", "white-box accuracy"),
     )
   },
 

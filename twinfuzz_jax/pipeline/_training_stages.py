@@ -27,14 +27,30 @@ def _check_training(job: Job) -> None:
   job.inputs.recipe(1)
 
 
-def _add_model(job: Job, name: str, key: Any, run: Any, *after: str) -> None:
-  title = f"{'Copying' if run is None else 'Training'} the {name} model"
+def add_model(job: Job, name: str, key: Any, run: Any, *after: str) -> None:
+  """Plans the stage that trains a model by `run`, or else copies the user's."""
+  title, rescued = f"Training the {name} model", f"{name}_last_good"
 
   def copy() -> dict[str, Any]:
     job.save(name, job.model(name), trained=False)
     return {"trained": False}
 
-  job.add(Stage(name, title, key, run or copy, after, [f"models/{name}"]))
+  def train() -> dict[str, Any]:
+    try:
+      return run()
+    except training.DivergedError as error:
+      job.save(rescued, error.classifier)
+      raise _errors.InputError(
+        f"{error} The last good weights are in {job.path(f'models/{rescued}')}."
+      ) from error
+
+  if run is None:
+    job.add(
+      Stage(name, f"Copying the {name} model", key, copy, after, [f"models/{name}"])
+    )
+  else:
+    outputs = [f"models/{name}", f"models/{rescued}"]
+    job.add(Stage(name, title, key, train, after, outputs))
 
 
 def _add_examples(job: Job) -> None:
@@ -79,17 +95,25 @@ def add_twins(job: Job) -> None:
 
   copied = job.facts.key("vulnerable", "fine_tune")
   if s.vulnerable:
-    _add_model(job, VULNERABLE, copied, None)
-    _add_model(job, RESISTANT, copied, None)
+    add_model(job, VULNERABLE, copied, None)
+    add_model(job, RESISTANT, copied, None)
     return
   _check_training(job)
   trained = job.facts.key("vulnerable", "fine_tune", "epochs", *_RECIPE)
   if inputs.trains_twins:
-    _add_model(job, VULNERABLE, trained, vulnerable)
+    add_model(job, VULNERABLE, trained, vulnerable)
   else:
-    _add_model(job, VULNERABLE, copied, None)
+    add_model(job, VULNERABLE, copied, None)
   _add_examples(job)
-  _add_model(job, RESISTANT, trained, resistant, VULNERABLE, _EXAMPLES)
+  add_model(job, RESISTANT, trained, resistant, VULNERABLE, _EXAMPLES)
+
+
+def add_start(job: Job) -> str:
+  """Plans and names what repairs start from: the resistant twin, else the subject."""
+  _check_training(job)
+  if job.inputs.trains_twins or job.settings.vulnerable or job.has(RESISTANT):
+    add_twins(job)
+  return RESISTANT if job.has(RESISTANT) else job.subject
 
 
 def scored_split_error(source: object) -> _errors.InputError:
@@ -122,11 +146,8 @@ def _chosen(job: Job, cases: _cases.StoredCases) -> data.Split:
 def add_retraining(job: Job, name: str) -> None:
   """Fine-tunes on cases (RETRAINED), or on none (CONTROL)."""
   inputs, s = job.inputs, job.settings
-  _check_training(job)
-  if inputs.trains_twins or s.vulnerable or job.has(RESISTANT):
-    add_twins(job)
+  if (start := add_start(job)) == RESISTANT:
     _add_examples(job)
-  start = RESISTANT if job.has(RESISTANT) else job.subject
   names, after = ["vulnerable", "retrain_epochs", *_RECIPE], [start, _EXAMPLES]
   own: dict[str, Any] = {"start": start}
   given = name == RETRAINED and job.cases_given
@@ -163,4 +184,4 @@ def add_retraining(job: Job, name: str) -> None:
     job.save(name, repair.retrain(job.model(start), splits, cases, recipe))
     return {"trained": True, "start": start, "cases": len(cases or ())}
 
-  _add_model(job, name, job.facts.key(*names, **own), run, *after)
+  add_model(job, name, job.facts.key(*names, **own), run, *after)

@@ -52,6 +52,17 @@ def names_or_none(text: str) -> list[str]:
   return [] if text == "none" else names(text)
 
 
+def name_and_number(text: str) -> tuple[str, float | None]:
+  """Splits `kmnc:100`; the number may be left out."""
+  name, colon, rest = text.partition(":")
+  value = number(0)(rest) if colon else None
+  return name, int(value) if value is not None and value.is_integer() else value
+
+
+def criteria(text: str) -> list[str]:
+  return [part for part in names_or_none(text) if name_and_number(part)]
+
+
 def size(text: str) -> list[int]:
   parts = [whole(1, 4096)(part) for part in text.lower().replace(",", "x").split("x")]
   if len(parts) > 3:

@@ -61,7 +61,9 @@ def _picture(image: np.ndarray, caption: str) -> Markup:
   return tag("div", tag("img", src=source, alt=caption), tag("small", caption))
 
 
-def render(finds: Mapping[str, np.ndarray], class_names: Sequence[str]) -> Markup:
+def render(
+  finds: Mapping[str, np.ndarray], class_names: Sequence[str], *, certain: bool
+) -> Markup:
   cards = []
   for i in range(len(finds["labels"])):
     find: dict[str, Any] = {name: column[i] for name, column in finds.items()}
@@ -74,6 +76,8 @@ def render(finds: Mapping[str, np.ndarray], class_names: Sequence[str]) -> Marku
       title = [tag("b", label), " taken for ", tag("b", predicted, class_="wrong")]
       if find["origin_predictions"] != find["labels"]:
         title.append(" (the origin is misclassified too)")
+    if not certain:
+      title.insert(0, "presumably ")
     pictures = (
       _picture(find["clean"], "origin"),
       _picture(find["images"], "find"),

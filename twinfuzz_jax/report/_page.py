@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax.report import _gallery, _plots, _text
+from twinfuzz_jax.report import _gallery, _plots, _robustness, _text
 from twinfuzz_jax.report._html import Markup, bar, note, prose, section, table, tag
 from twinfuzz_jax.report._text import Results, percent
 
@@ -15,8 +15,10 @@ _ROLES = {
   "resistant": "the stronger twin",
   "control": "fine-tuned, no cases",
   "retrained": "fine-tuned on the cases",
+  "hardened": "trained on live mutants",
 }
 _MAX_ROWS = 10
+_STYLES = (pathlib.Path(__file__).with_name("page.css"), _plots.STYLE)
 
 
 def _cell(value: float | None, interval: Sequence[float] | None) -> Any:
@@ -119,10 +121,11 @@ def _over_time(fuzz: Results) -> Markup | None:
   if not fuzz["timeline"]:
     return None
   seconds, _, cases, faults, broken = zip((0,) * 5, *fuzz["timeline"], strict=True)
-  series = {"cases": cases, "faults": faults, "origins broken": broken}
+  counts = {"cases": cases, "faults": faults, "origins broken": broken}
+  series = {name: (seconds, values) for name, values in counts.items()}
   return section(
     "Finds over time",
-    _plots.lines(seconds, series, "seconds of fuzzing"),
+    _plots.lines(series, "seconds of fuzzing", "count"),
     note(
       f"{fuzz['mutations']:,} mutations in {fuzz['steps']:,} step(s) and "
       f"{fuzz['seconds']:.1f} s, after {fuzz['seed_seconds']:.1f} s to make seeds and "
@@ -159,7 +162,7 @@ def _filters(fuzz: Results) -> Markup:
     rows: list[Any] = [[start, f"{total:,}", bar(1.0 if total else 0.0)]]
     for name, count in removed.items():
       why = _text.REMOVED.get(name, "")
-      if (threshold := fuzz["thresholds"].get(name, 1)) != 1:
+      if (threshold := fuzz["thresholds"].get(name, 1)) not in (0, 1):
         why = f"{why} (below {threshold:.3g})".strip()
       if count or name in fuzz["remedies"]:
         minus = f"\N{MINUS SIGN}{count:,}" if count else "0"
@@ -178,6 +181,16 @@ def _filters(fuzz: Results) -> Markup:
   )
 
 
+def _coverage(fuzz: Results) -> Markup | None:
+  if "coverage" not in fuzz:
+    return None
+  rows = [
+    [name.upper(), percent(shares["origins"]), percent(shares["cases"])]
+    for name, shares in fuzz["coverage"].items()
+  ]
+  return section("Coverage", table(["Criterion", "Their origins", "The cases"], rows))
+
+
 def _fuzzing(results: Results, finds: Mapping[str, np.ndarray] | None) -> list[Any]:
   if not (fuzz := results["fuzz"]):
     return []
@@ -185,13 +198,15 @@ def _fuzzing(results: Results, finds: Mapping[str, np.ndarray] | None) -> list[A
   if finds and len(finds["labels"]):
     gallery = section(
       "Finds",
-      _gallery.render(finds, names),
+      _gallery.render(finds, names, certain=fuzz["bounded"]),
       note(
         f"Predictions are those of `{fuzz['subject']}`. In a difference, mid-grey is "
         "no change. faults.csv lists every fault, and cases.npz holds the exact images."
       ),
     )
-  pair = tag("div", _over_time(fuzz), _confusions(fuzz, names), class_="pair")
+  pair = tag(
+    "div", _over_time(fuzz), _confusions(fuzz, names), _coverage(fuzz), class_="pair"
+  )
   return [gallery, pair, _filters(fuzz)]
 
 
@@ -223,7 +238,7 @@ def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
     tag("meta", charset="utf-8"),
     tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
     tag("title", f"twinfuzz: {title}"),
-    tag("style", Markup(pathlib.Path(__file__).with_name("page.css").read_text())),
+    tag("style", (Markup(sheet.read_text()) for sheet in _STYLES)),
   )
   body = tag(
     "main",
@@ -237,6 +252,7 @@ def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
     ),
     (tag("p", prose(text), class_="warning") for text in results["warnings"]),
     _scores(results),
+    _robustness.sections(results),
     _fuzzing(results, finds),
     _repeat(results),
   )

@@ -1,56 +1,84 @@
-"""Plots as inline SVG."""
+"""Plots as SVG, inside a page or as a file."""
 
 import math
+import pathlib
 from collections.abc import Mapping, Sequence
 
 from twinfuzz_jax.report._html import Markup, tag
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 260, 64, 18, 12, 44
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # name -> (x, y)
+
+STYLE = pathlib.Path(__file__).with_name("plot.css")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 270, 56, 18, 28, 44
+_COLOURS, _ROW, _LETTER = 8, 18, 7
 
 
-def _ticks(largest: float, whole: bool) -> list[float]:
-  """Round numbers from zero to just past `largest`."""
-  rough = max((largest or 1) / 5, 1 if whole else 1e-9)
+def _ticks(low: float, high: float) -> list[float]:
+  """Round numbers that span the range."""
+  rough = max(((high - low) or 1) / 5, 1e-9)
   power = 10 ** math.floor(math.log10(rough))
-  step = next(m * power for m in (1, 2, 5, 10) if m * power >= rough)
-  return [i * step for i in range(max(math.ceil(largest / step), 1) + 1)]
+  step = next(m * power for m in (1, 2, 5, 10) if m * power >= rough * 0.999)
+  first = math.floor(low / step + 1e-9)
+  return [
+    i * step for i in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)
+  ]
 
 
-def lines(
-  x: Sequence[float], series: Mapping[str, Sequence[float]], x_label: str
-) -> Markup:
-  """Counts against `x`, from zero."""
-  across = _ticks(max(x), whole=False)
-  up = _ticks(max(max(values) for values in series.values()), whole=True)
+def _legend(names: Sequence[str]) -> tuple[list[Markup], int]:
+  """Entries under the plot, and the height with them."""
+  x, y, parts = _LEFT, _HEIGHT + 10, []
+  for i, name in enumerate(names):
+    width = 34 + _LETTER * len(name)
+    if x > _LEFT and x + width > _WIDTH:
+      x, y = _LEFT, y + _ROW
+    dash = tag("polyline", points=f"{x},{y} {x + 16},{y}")
+    parts.append(tag("g", dash, class_=f"series s{i % _COLOURS}"))
+    parts.append(tag("text", name, x=x + 21, y=y + 4))
+    x += width
+  return parts, y + 12
+
+
+def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> Markup:
+  """Lines on axes that start at zero; with `zoom`, where the values do."""
+  xs, ys = ([v for pair in series.values() for v in pair[axis]] for axis in (0, 1))
+  across = _ticks(0, max(xs))
+  up = _ticks(min(ys) if zoom else min(0, *ys), max(ys))
 
   def px(value: float) -> str:
     return f"{_LEFT + value / across[-1] * (_WIDTH - _LEFT - _RIGHT):.1f}"
 
   def py(value: float) -> str:
-    return f"{_HEIGHT - _BOTTOM - value / up[-1] * (_HEIGHT - _TOP - _BOTTOM):.1f}"
+    share = (value - up[0]) / (up[-1] - up[0])
+    return f"{_HEIGHT - _BOTTOM - share * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
-  parts = []
+  middle = {"text_anchor": "middle"}
+  parts = [tag("text", y_label, x=4, y=14)]
   for tick in up:
     parts.append(tag("line", x1=px(0), x2=px(across[-1]), y1=py(tick), y2=py(tick)))
-    parts.append(
-      tag("text", f"{tick:,.0f}", x=_LEFT - 8, y=py(tick), dy=4, text_anchor="end")
-    )
+    label = f"{tick:,.9g}"
+    parts.append(tag("text", label, x=_LEFT - 6, y=py(tick), dy=4, text_anchor="end"))
   for tick in across:
-    parts.append(
-      tag("text", f"{tick:g}", x=px(tick), y=py(0), dy=18, text_anchor="middle")
-    )
-  parts.append(
-    tag("text", x_label, x=px(across[-1] / 2), y=_HEIGHT - 6, text_anchor="middle")
+    parts.append(tag("text", f"{tick:,.9g}", x=px(tick), y=py(up[0]), dy=18, **middle))
+  parts.append(tag("text", x_label, x=px(across[-1] / 2), y=_HEIGHT - 8, **middle))
+  for i, (x, y) in enumerate(series.values()):
+    spots = [(px(a), py(b)) for a, b in zip(x, y, strict=True)]
+    path = tag("polyline", points=" ".join(map(",".join, spots)))
+    dots = [tag("circle", cx=a, cy=b, r=3) for a, b in spots if len(spots) < 30]
+    parts.append(tag("g", path, dots, class_=f"series s{i % _COLOURS}"))
+  legend, height = _legend(list(series))
+  return tag(
+    "svg",
+    parts,
+    legend,
+    viewBox=f"0 0 {_WIDTH} {height}",
+    role="img",
+    aria_label=f"{y_label} against {x_label}: {', '.join(series)}",
+    class_="plot",
   )
-  legend = []
-  for i, (name, values) in enumerate(series.items()):
-    spots = [(px(a), py(b)) for a, b in zip(x, values, strict=True)]
-    path = " ".join(map(",".join, spots))
-    dots = [tag("circle", cx=a, cy=b, r=3) for a, b in spots[1:] if len(spots) < 30]
-    parts.append(tag("g", tag("polyline", points=path), dots, class_=f"series s{i}"))
-    legend.append(tag("span", tag("i", class_=f"s{i}"), name))
-  label = f"{', '.join(series)} against {x_label}"
-  svg = tag(
-    "svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=label
-  )
-  return tag("figure", svg, tag("figcaption", legend), class_="plot")
+
+
+def standalone(plot: Markup) -> str:
+  """The text of an `.svg` file."""
+  style = tag("style", Markup(STYLE.read_text()))
+  head, rest = plot.split(">", 1)
+  return f'{head} xmlns="http://www.w3.org/2000/svg" width="560">{style}{rest}\n'

@@ -13,6 +13,11 @@ REMOVED = {
   "ssim": "too unlike the origin",
   "quality": "too unlike the origin",
   "class_change": "the class did not change",
+  "gradient": "the gradient is too small",
+  "disagreement": "the three models agree",
+  "misclassified": "the subject is right",
+  "deep_features": "not among its parent's most alike children, or not alike enough",
+  "feedback": "its FOL set no record",
   "unmoved": "the step moved nothing, as when the gradient is zero or not finite",
   "undecided": "so near a boundary that it might not replay",
   "repeat": "already found",
@@ -85,10 +90,17 @@ def _finds(results: Results) -> str:
   if results["data"]["labelled"]:
     line += (
       f" {fuzz['new_faults']:,} come from {fuzz['origins_broken']:,} images that it "
-      "gets right when clean."
+      f"gets right when clean, and confuse {fuzz['pairs_confused']:,} pairs of classes."
     )
   else:
     line += f" They change its prediction on {fuzz['origins_broken']:,} images."
+  if not fuzz["bounded"]:
+    line += (
+      f" This fuzzer is not held to eps: its cases lie {fuzz['mean_distance']:.3g} from "
+      f"their origins on average and up to {fuzz['max_distance']:.3g}, with a mean SSIM "
+      f"of {fuzz['mean_ssim']:.2f}. They inherit their origins' labels, which may no "
+      "longer be true, so look at them before you count them as faults."
+    )
   if fuzz["seeds"] < _FEW_SEEDS * fuzz["candidates"]:
     losses = _losses(fuzz, "candidates", fuzz["seeds"])
     line += f" All descend from only {fuzz['seeds']:,} seeds. {losses}"
@@ -100,13 +112,27 @@ def _finds(results: Results) -> str:
   return line
 
 
-def _headline(results: Results) -> str:
-  scored = results["models"]
-  name = next(
-    n for n in ("model", "retrained", results["subject"], *scored) if n in scored
+def leading_model(results: Results) -> str:
+  """The scored model that a reader cares about most."""
+  visitor = ["model"] if results["subject"] != "model" else []
+  names = (*visitor, "hardened", "retrained", results["subject"], *results["models"])
+  return next(name for name in names if name in results["models"])
+
+
+def hardening(results: Results) -> str:
+  made = results["saved_models"]["hardened"]
+  if made["chosen"] is None:
+    return "With no images to validate on, hardening kept its last weights."
+  kept, last = made["checks"][made["chosen"]], made["checks"][-1]
+  return (
+    f"Hardening kept the weights after {kept['epochs']:.3g} of {last['epochs']:.3g} "
+    f"epochs. On the validation share they score {percent(kept['clean'])} clean and "
+    f"{percent(kept['white_box'])} white-box under `quick`."
   )
-  if name == results["subject"] and "retrained" in scored:
-    name = "retrained"
+
+
+def _headline(results: Results) -> str:
+  scored, name = results["models"], leading_model(results)
   entry, config = scored[name], results["config"]
   line = (
     f"Under a fresh attack at {budget(config['norm'], config['eps'])}, `{name}` keeps "
@@ -146,6 +172,8 @@ def verdict(results: Results) -> list[str]:
     lines.append(_finds(results))
   if results["gain_over_control"]:
     lines.append(_gain(results))
+  if "hardened" in results["saved_models"].keys() - results["models"].keys():
+    lines.append(hardening(results))
   if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
     lines.append(
       f"Saved under models/ and not yet scored: {', '.join(unscored)}. `twinfuzz "

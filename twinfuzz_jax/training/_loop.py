@@ -85,7 +85,9 @@ def states(
   classifier = state.classifier
   check_trainable(classifier, *splits)
 
-  def advance(state: _steps.State, call: _schedule.Call) -> tuple[_steps.State, jax.Array]:
+  def advance(
+    state: _steps.State, call: _schedule.Call
+  ) -> tuple[_steps.State, jax.Array]:
     return _steps.steps(
       state,
       call,

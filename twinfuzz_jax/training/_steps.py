@@ -126,7 +126,13 @@ def update(
 ) -> tuple[State, jax.Array]:
   """One step of Adam, and the batch's loss."""
   classifier = state.classifier
-  inputs = (loss, classifier, batch, key, mesh(classifier, len(batch.labels), chunk_size))
+  inputs = (
+    loss,
+    classifier,
+    batch,
+    key,
+    mesh(classifier, len(batch.labels), chunk_size),
+  )
   if classifier.state:  # Batch statistics need the whole batch in one piece.
     value, gradient, statistics = _whole_gradient(*inputs)
     classifier = classifier.replace(state=statistics)

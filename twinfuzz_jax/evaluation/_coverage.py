@@ -1,0 +1,125 @@
+"""The neuron coverage of a set of images."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinfuzz_jax import _errors, data, kernels, models
+from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax.models import _neurons
+
+_DEFAULTS = {"nc": 0.5, "kmnc": 1000, "nbc": None, "snac": None, "tknc": 3}
+_BLOCK_VALUES = 2**22
+_ROUNDING = 1e-5  # Of a range. Without it, another chunk size could leave the range.
+
+Ranges = Mapping[str, Any]  # "low" and "high", each [N].
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+  """nc, kmnc, nbc, snac or tknc."""
+
+  name: str
+  parameter: float | None = None  # NC's threshold, 0.5; KMNC's k, 1000; TKNC's k, 3.
+
+  def __post_init__(self) -> None:
+    if self.name not in _DEFAULTS:
+      raise _errors.unknown("coverage criterion", self.name, _DEFAULTS)
+    if self.parameter is None:
+      object.__setattr__(self, "parameter", _DEFAULTS[self.name])
+    elif self.name == "nc":
+      _errors.check_number("The threshold of nc", self.parameter, 0, 1)
+    else:
+      _errors.check_number(f"k of {self.name}", self.parameter, 1, 10**4, whole=True)
+
+  @property
+  def needs_ranges(self) -> bool:
+    return self.name in ("kmnc", "nbc", "snac")
+
+  def empty(self, classifier: models.Classifier) -> np.ndarray:
+    """The `[N, bits]` table before any input."""
+    bits: Any = {"kmnc": self.parameter, "nbc": 2}.get(self.name, 1)
+    return np.zeros((sum(_neurons.widths(classifier)), bits), bool)
+
+  def bits(self, outputs: Sequence[jax.Array], ranges: Ranges | None) -> jax.Array:
+    """`[B, N]`, from each layer's `[B, ...]` output; see `kernels.cover`."""
+    setting: Any = self.parameter
+    if self.name == "nc":
+      return kernels.nc(kernels.neurons(outputs, "layer"), setting)
+    values = kernels.neurons(outputs)
+    if self.name == "tknc":
+      return kernels.tknc(values, [each.shape[-1] for each in outputs], setting)
+    assert ranges
+    low, high = ranges["low"], ranges["high"]
+    spare = _ROUNDING * jnp.maximum(abs(low), abs(high))
+    near = (low - spare <= values) & (values <= high + spare)
+    values = jnp.where(near, jnp.clip(values, low, high), values)
+    if self.name == "kmnc":
+      return kernels.kmnc(values, low, high, setting)
+    return (
+      kernels.nbc(values, low, high)
+      if self.name == "nbc"
+      else kernels.snac(values, high)
+    )
+
+
+def _read(shared: Any, image: jax.Array) -> Any:
+  classifier, criteria, ranges = shared
+  with jax.default_matmul_precision("highest"):
+    outputs = _neurons.outputs(classifier, classifier.apply(image[None]).activations)
+  return [c.bits(outputs, ranges)[0] for c in criteria] or kernels.neurons(outputs)[0]
+
+
+def blocks(
+  classifier: models.Classifier,
+  split: data.Split,
+  criteria: Sequence[Criterion],
+  ranges: Ranges | None,
+  chunk_size: int | None,
+) -> Iterator[Any]:
+  """Block by block, the bits of each criterion; with none, the neurons' values."""
+  classifier.check_shape(split.image_shape)
+  size = max(_BLOCK_VALUES // sum(_neurons.widths(classifier)), 64)
+  shared = (classifier, tuple(criteria), ranges)
+  for start in range(0, len(split), size):
+    part = split[start : start + size]
+    yield _chunks.map_blocks(
+      _read,
+      shared,
+      part.take,
+      len(part),
+      chunk_size or classifier.chunk_size,
+      "neurons",
+    )
+
+
+def neuron_ranges(
+  classifier: models.Classifier, train: data.Split, *, chunk_size: int | None = None
+) -> dict[str, np.ndarray]:
+  """Each neuron's "low" and "high" over the training images."""
+  ends = [(v.min(0), v.max(0)) for v in blocks(classifier, train, (), None, chunk_size)]
+  lows, highs = zip(*ends, strict=True)
+  return {"low": np.min(lows, 0), "high": np.max(highs, 0)}
+
+
+def coverage(
+  classifier: models.Classifier,
+  images: data.Split,
+  criteria: Sequence[Criterion],
+  ranges: Ranges | None = None,
+  *,
+  chunk_size: int | None = None,
+) -> list[float]:
+  """Each criterion's share of bits set. KMNC, NBC and SNAC need `neuron_ranges`."""
+  if ranges is None and any(each.needs_ranges for each in criteria):
+    raise _errors.InputError("Pass ranges=neuron_ranges(classifier, train).")
+  tables = [each.empty(classifier) for each in criteria]
+  for block in blocks(classifier, images, criteria, ranges, chunk_size):
+    for table, bits in zip(tables, block, strict=True):
+      table[np.nonzero(bits >= 0)[1], bits[bits >= 0]] = True
+  return [float(table.mean()) for table in tables]

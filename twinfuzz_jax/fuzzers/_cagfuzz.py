@@ -1,0 +1,156 @@
+"""CAGFuzz (Zhang et al., 2022): round trips through a CycleGAN, guided by coverage."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from twinfuzz_jax import _errors, data, evaluation, fuzzing, models
+from twinfuzz_jax.fuzzers import _shared
+from twinfuzz_jax.fuzzing import Observation
+from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax.models import _neurons
+from twinfuzz_jax.training import _cyclegan, _cyclegan_training
+
+_CALIBRATION_IMAGES, _CALIBRATION_QUANTILE = 500, 0.99
+
+
+def _cosine(a: Any, b: Any) -> Any:
+  return optax.cosine_similarity(a, b, epsilon=1e-12)
+
+
+def cagfuzz(
+  *,
+  children: int = 20,
+  noise: float = 0.1,
+  top: int = 5,
+  features: str | models.Classifier = "lenet4",
+  layer: str | None = None,
+  min_similarity: float | None = None,
+  threshold: float = 0.1,
+  cumulative: bool = False,
+  temperature: float = 2.0,
+  gan_width: int = 8,
+  gan_size: int | None = None,
+  gan_steps: int = 1500,
+  gan_batch_size: int = 8,
+  gan_learning_rate: float = 2e-3,
+) -> fuzzing.Fuzzer:
+  """Keeps the round trips whose deep features stay closest. It ignores eps.
+
+  Args:
+    children: Round trips of each parent, the paper's N1.
+    noise: Added between the two generators, so that those differ.
+    top: How many of them are kept, the paper's K.
+    features: The frozen network: an architecture to train, or a model as for --model.
+    layer: Its layer to read; by default the last before the logits.
+    min_similarity: The cosine to the parent and to the origin. By default, what only
+      1% of pairs of images of different classes reach.
+    threshold: Of neuron coverage.
+    cumulative: Queue for neurons new to the run, not for more than the parent has.
+    temperature: Of the time priority, in steps.
+    gan_width: The generators' first filters. The paper's code has 32.
+    gan_size: The side that the CycleGAN works at; by default the images' own.
+    gan_steps: Of its training.
+    gan_batch_size: Images of each domain in one step.
+    gan_learning_rate: Adam's.
+  """
+  _errors.check_number("top of cagfuzz", top, 1, whole=True)
+  _errors.check_number("temperature of cagfuzz", temperature, 1e-6)
+  gan = _cyclegan.CycleGAN(gan_width, gan_size)
+  recipe = _cyclegan_training.Recipe(gan_steps, gan_batch_size, gan_learning_rate)
+  given = (
+    {}
+    if features in models.ARCHITECTURES
+    else {"features": _shared.open_model(features)}
+  )
+
+  def describe(network: models.Classifier, image: jax.Array) -> jax.Array:
+    height, width, channels = network.input_shape
+    if image.shape[2] != channels:
+      image = image.mean(2, keepdims=True).repeat(channels, 2)
+    image = jax.image.resize(image, (height, width, channels), "linear")
+    return (
+      network.apply(image[None]).activations[_neurons.find(network, layer).name].ravel()
+    )
+
+  def calibrated(network: models.Classifier, subject: Any, split: data.Split) -> Any:
+    part = split.first(_CALIBRATION_IMAGES)
+    labels = evaluation.predict(subject, part) if part.labels is None else part.labels
+    size = network.chunk_size
+    found = _chunks.map_blocks(
+      describe, network, part.take, len(part), size, "features"
+    )
+    found /= np.linalg.norm(found, axis=1, keepdims=True) + 1e-12
+    across = (found @ found.T)[labels[:, None] != labels]
+    return np.quantile(across, _CALIBRATION_QUANTILE) if len(across) else 0.9
+
+  def prepare(subject: models.Classifier, split: data.Split, seed: int) -> Any:
+    made: dict[str, Any] = {}
+    if not given:
+      made["features"] = _shared.train_helper(
+        str(features), subject, split, 5, seed + 1
+      )
+    least = min_similarity
+    if least is None:
+      least = calibrated((made | given)["features"], subject, split)
+    made["min_similarity"] = np.float32(least)
+    return made | {"generators": _cyclegan_training.train(gan, split, recipe, seed)}
+
+  def check(subject: models.Classifier) -> None:
+    _shared.neuron_count(subject)
+    if given or layer:
+      shape = (subject.input_shape, subject.class_names)
+      _neurons.find(
+        given.get("features") or models.create(str(features), *shape), layer
+      )
+
+  def active(seen: Observation) -> jax.Array:
+    return (seen.neurons("layer") > threshold).sum()
+
+  def begin(parent: Observation, _: jax.Array) -> Any:
+    network = parent.prepared["features"]
+    return {
+      "there": gan.there(parent.prepared["generators"], parent.image),
+      "features": jnp.stack(
+        [describe(network, x) for x in (parent.image, parent.origin)]
+      ),
+      "active": active(parent),
+    }
+
+  def step(parent: Observation, key: jax.Array) -> Observation:
+    there = parent.visit_state["there"]
+    there += 2 * noise * jax.random.normal(key, there.shape)
+    back = gan.back(parent.prepared["generators"], there, parent.image.shape)
+    return parent.replace(image=back)
+
+  def similarity(child: Observation) -> jax.Array:
+    own = describe(child.prepared["features"], child.image)
+    return _cosine(child.visit_state["features"], own[None]).min()
+
+  alike = fuzzing.Filter(
+    "deep_features",
+    lambda child: similarity(child) - child.prepared["min_similarity"],
+    minimum=0,
+    top=top,
+    remedy="""Lower it with --fuzzer_args='{"min_similarity": 0.5}', or raise gan_steps.""",
+  )
+  more_than_parent = fuzzing.Feedback(
+    lambda child: active(child) > child.visit_state["active"],
+    lambda c: fuzzing.Merged(c.measures, None, None),
+  )
+  new_to_run = fuzzing.new_coverage(evaluation.Criterion("nc", threshold))
+  return fuzzing.Fuzzer(
+    check=check,
+    prepare=prepare,
+    given=given,
+    mutator=fuzzing.Mutator(step, children=children, chained=False, begin=begin),
+    case_filters=[alike],
+    queue_filters=[alike],
+    feedback=new_to_run if cumulative else more_than_parent,
+    scheduler=fuzzing.weighted_pool(lambda waiting: -waiting.ages / temperature),
+    scores={"similarity": similarity},
+    bounded=False,
+  )

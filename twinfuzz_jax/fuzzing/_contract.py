@@ -1,0 +1,111 @@
+"""What every fuzzer must do, as a check that anyone can run on their own."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import data, evaluation, kernels, models, training
+from twinfuzz_jax.fuzzing import _cases, _loop, _options, _parts
+
+_SEEDS, _BATCH, _STEPS = 96, 32, 6
+_LOWERED = "jaxpr_to_mlir_module_duration"
+
+
+def _require(holds: Any, message: str) -> None:
+  if not holds:
+    raise AssertionError(message)
+
+
+def _run(campaign: _loop.Campaign, steps: int) -> list[_cases.Cases]:
+  return [cases for _, cases in zip(range(steps + 1), campaign, strict=False)]
+
+
+def _check_finds(
+  fuzzer: _parts.Fuzzer,
+  subject: models.Classifier,
+  split: data.Split,
+  budget: kernels.Budget,
+  cases: _cases.Cases,
+) -> None:
+  _require(len(cases), "It found no case. Check it with a larger budget.")
+  replayed = evaluation.predict(subject, cases.images)
+  _require((replayed == cases.predictions).all(), "Some finds do not replay.")
+  _require(0 <= cases.images.min() <= cases.images.max() <= 1, "Pixels left [0, 1].")
+  origins = data.Split(split.stored, cases.origins, None).images
+  order = {"linf": np.inf, "l2": 2}[budget.norm]
+  moved = np.linalg.norm((cases.images - origins).reshape(len(cases), -1), order, 1)
+  _require(np.allclose(moved, cases.scores["distance"], atol=1e-4), "Wrong distances.")
+  _require(
+    not fuzzer.bounded or moved.max() <= budget.eps + 1e-5, "A find is past eps."
+  )
+
+
+def _alike(a: _cases.Cases, b: _cases.Cases) -> bool:
+  """Nearly all cases have a match; rounding may flip a sign or a threshold."""
+  close = (abs(a.images[:, None] - b.images) < 1e-3).mean((2, 3, 4)) > 0.95
+  return all(close.any(axis).sum() >= 0.9 * close.shape[1 - axis] for axis in (0, 1))
+
+
+def check_contract(
+  fuzzer: _parts.Fuzzer,
+  subject: models.Classifier | None = None,
+  split: data.Split | None = None,
+  budget: kernels.Budget | None = None,
+  *,
+  vulnerable: models.Classifier | None = None,
+) -> None:
+  """Raises `AssertionError` unless a fuzzer keeps the engine's promises.
+
+  Its finds replay and stay in bounds, a seed repeats its run, padding and the chunk
+  size change nothing, and its step compiles once.
+
+  Args:
+    fuzzer: The method.
+    subject: A trained model; by default a LeNet-1 is trained on `split`.
+    split: Labelled images; by default some of the bundled ones.
+    budget: By default the usual one for such images.
+    vulnerable: The weaker twin, if the fuzzer needs one; by default the subject.
+  """
+  split = data.load(train_size=2000).train if split is None else split
+  budget = budget or kernels.Budget.default(split.image_shape)
+  if subject is None:
+    classes = int(split.require_labels().max()) + 1
+    fresh = models.create("lenet1", split.image_shape, classes)
+    subject = training.train(
+      fresh, split, training.Recipe(epochs=3, learning_rate=0.01)
+    )
+  prepared = fuzzer.prepare(subject, split, 0) if fuzzer.prepare else None
+  vulnerable = vulnerable or (subject if fuzzer.needs_twin else None)
+  options = _options.Options(
+    num_cases=2**30, num_seeds=_SEEDS, batch_size=_BATCH, chunk_size=16
+  )
+
+  def campaign(**changes: Any) -> _loop.Campaign:
+    changed = dataclasses.replace(options, **changes)
+    inputs = (fuzzer, subject, split, budget, changed)
+    return _loop.Campaign(*inputs, vulnerable=vulnerable, prepared=prepared)
+
+  lowered: list[Any] = []
+
+  def listen(event: str, duration_secs: float, **details: Any) -> None:
+    lowered.extend([details["fun_name"]] if event.endswith(_LOWERED) else [])
+
+  jax.monitoring.register_event_duration_secs_listener(listen)
+  try:
+    first, again = (_run(campaign(), _STEPS) for _ in range(2))
+  finally:
+    jax.monitoring.unregister_event_duration_listener(listen)
+  _require(lowered.count("jit(step)") <= 1, "The step compiled more than once.")
+  cases, repeated = _cases.join(first), _cases.join(again).arrays()
+  _check_finds(fuzzer, subject, split, budget, cases)
+  same = (np.array_equal(a, repeated[name]) for name, a in cases.arrays().items())
+  _require(all(same), "The same seed gave other cases.")
+
+  padded = campaign(chunk_size=5)
+  padded._padded_size = 2 * _BATCH + 3
+  # Rounding errors grow from step to step, so only the first finds are compared.
+  until = next(i for i, found in enumerate(first) if len(found))
+  ours, other = (_cases.join(s) for s in (first[: until + 1], _run(padded, until)))
+  _require(_alike(ours, other), "Padding or the chunk size changed the cases.")

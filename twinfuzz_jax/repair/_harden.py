@@ -1,0 +1,160 @@
+"""The closed loop: fuzzing the live model inside training."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import _files, _progress, data, evaluation, kernels, models, training
+from twinfuzz_jax.evaluation import _scores
+from twinfuzz_jax.repair import _harden_step, _hardeners
+from twinfuzz_jax.training import _loop, _schedule, _steps
+
+EPOCHS, BATCH_SIZE = 30, 128
+_CHECKS = 8
+_TIE = 0.02  # Validation is a small sample, so a later checkpoint wins this near a tie.
+
+
+class Check(NamedTuple):
+  """A checkpoint's scores on the validation share."""
+
+  epochs: float
+  seconds: float  # Of hardening so far, with its compilation and checks.
+  clean: float
+  white_box: float
+
+
+class Hardened(NamedTuple):
+  """What `harden` returns."""
+
+  classifier: models.Classifier
+  checks: list[Check]
+  chosen: int | None  # The check whose weights these are; None without validation.
+  collapsed: bool  # Robustness was lost after it had been gained, or never came.
+
+
+class Progress(NamedTuple):
+  """The whole state of hardening, as arrays."""
+
+  training: _steps.State
+  offsets: np.ndarray | None  # The corpus: a mutant per image, in units of eps.
+  best: models.Classifier
+  checks: np.ndarray  # [checks, 4]; NaN where still to come.
+
+
+def _chosen(white_box: np.ndarray) -> int:
+  return int(np.flatnonzero(white_box >= white_box.max() - _TIE)[-1])
+
+
+def collapsed(checks: list[Check], chance: float) -> bool:
+  """Whether white-box accuracy halved from its peak, or the model ended up guessing."""
+  scores = np.array([check.white_box for check in checks])
+  peaks = np.maximum.accumulate(scores)
+  fell = (scores < peaks / 2) & (peaks - scores > 0.1)
+  return bool(fell.any() or checks[-1].clean <= chance + 0.02)
+
+
+def start(
+  classifier: models.Classifier, train: data.Split, hardener: _hardeners.Hardener
+) -> Progress:
+  offsets = None
+  if hardener.restart is None:
+    offsets = _files.scratch((len(train), *train.image_shape), np.float16)
+  checks = np.full((_CHECKS, len(Check._fields)), np.nan)
+  return Progress(_steps.start(classifier), offsets, classifier, checks)
+
+
+def states(
+  progress: Progress,
+  train: data.Split,
+  validation: data.Split,
+  budget: kernels.Budget,
+  hardener: _hardeners.Hardener,
+  recipe: training.Recipe,
+) -> Iterator[Progress]:
+  """Hardens on from `progress`, yielding the whole state every few steps."""
+  state, offsets, best, checks = progress
+  _loop.check_trainable(best, train, validation)
+  schedule = _schedule.Schedule(best, len(train), recipe)
+  chunk_size = recipe.chunk_size or best.chunk_size
+  sample = validation.first(_scores.default_attack_size(best, None))
+  began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
+  lag = [jax.device_get(best.params)]
+
+  def advance(state: _steps.State, call: _schedule.Call) -> tuple[_steps.State, Any]:
+    grown = np.minimum((call.numbers + 1) / max(hardener.ramp * schedule.total, 1), 1)
+    eps = (hardener.overshoot * budget.eps * grown).astype(np.float32)
+    state, loss, moved, l = _harden_step.steps(
+      state,
+      call,
+      *_loop.gather([train], call.rows),
+      None if offsets is None else offsets[call.rows],
+      kernels.Budget(eps, budget.norm),
+      lag[0],
+      hardener=hardener,
+      augment=tuple(recipe.augment),
+      chunk_size=chunk_size,
+    )
+    lag[0] = jax.device_get(l)
+    if offsets is not None:
+      real = call.weights[: call.taken] > 0
+      offsets[call.rows[: call.taken][real]] = np.asarray(moved)[: call.taken][real]
+    return state, loss
+
+  for state in _loop.follow(schedule, progress.training, advance, "hardening"):
+    slot, live = _CHECKS * state.done // schedule.total - 1, state.classifier
+    if hardener.average and hardener.agree == 1:
+      live = live.replace(params=lag[0])
+    if not len(sample):
+      best = live
+    elif slot >= 0 and np.isnan(checks[slot, 0]):
+      scores = evaluation.evaluate(
+        live, sample, budget, seed=recipe.seed, chunk_size=recipe.chunk_size
+      )
+      when = (state.done / schedule.per_epoch, time.perf_counter() - began)
+      checks[slot] = (*when, scores.clean.value, scores.white_box.value)
+      if _chosen(np.nan_to_num(checks[:, 3], nan=-1)) == slot:
+        best = live
+      line = "  after %.1f epochs: %.1f%% clean, %.1f%% white-box on validation"
+      _progress.log.info(line, when[0], *(100 * checks[slot, 2:]))
+    yield Progress(state, offsets, best, checks)
+
+
+def finish(progress: Progress, validation: data.Split) -> Hardened:
+  best = _loop.on_device(progress.best)
+  checks = [Check(*row) for row in progress.checks.tolist() if not np.isnan(row[0])]
+  if not checks:
+    return Hardened(best, [], None, False)
+  chance = np.bincount(validation.require_labels()).max() / len(validation)
+  chosen = _chosen(np.array([check.white_box for check in checks]))
+  return Hardened(best, checks, chosen, collapsed(checks, chance))
+
+
+def harden(
+  classifier: models.Classifier,
+  train: data.Split,
+  validation: data.Split,
+  budget: kernels.Budget,
+  hardener: _hardeners.Hardener | None = None,
+  recipe: training.Recipe | None = None,
+) -> Hardened:
+  """Trains a model on mutants that are made against its current weights.
+
+  Args:
+    classifier: The model to start from.
+    train: Its labelled training data.
+    validation: Images that it is not trained on, which choose the checkpoint.
+    budget: The ball that it should withstand.
+    hardener: By default `corpus()`.
+    recipe: By default 30 epochs in batches of 128, at the hardener's rate.
+  """
+  hardener = hardener or _hardeners.corpus()
+  recipe = recipe or training.Recipe(
+    epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=hardener.learning_rate
+  )
+  progress = first = start(classifier, train, hardener)
+  for progress in states(first, train, validation, budget, hardener, recipe):  # noqa: B007
+    pass
+  return finish(progress, validation)

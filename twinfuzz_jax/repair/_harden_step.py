@@ -1,0 +1,119 @@
+"""Hardening's compiled step: mutate a batch against the live weights, then learn."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax import fuzzing, kernels
+from twinfuzz_jax.fuzzing import _step
+from twinfuzz_jax.fuzzing._observation import Context
+from twinfuzz_jax.kernels import _budget, _chunks
+from twinfuzz_jax.repair._hardeners import Hardener
+from twinfuzz_jax.training import _augment, _schedule, _steps
+
+
+def _visit(
+  hardener: Hardener, augment: tuple[str, ...], context: Context, row: Any
+) -> Any:
+  """One image's origin and mutant as trained on, and its new offset in units of eps."""
+  (image, label, offset, key), budget = row, context.budget
+  view_key, start_key, key = jax.random.split(key, 3)
+  view = functools.partial(_augment.apply, augment, view_key)
+  origin, put_back = jax.vjp(view, image)
+  if hardener.restart is None:
+    offset = offset.astype(image.dtype)
+    if hardener.stale:
+      offset = jnp.where(jax.random.uniform(start_key) < hardener.stale, 0, offset)
+    start = kernels.mutate(origin, view(offset), budget.eps, origin, budget)
+  else:
+    near = kernels.Budget(hardener.restart * budget.eps, budget.norm)
+    start = _budget.uniform_in_ball(start_key, origin, near)
+  seed = fuzzing.Observation(
+    start, origin, label, label, context, seed_state=context.subject(origin)
+  )
+  mutant = _step.last_child(fuzzing.Fuzzer(mutator=hardener.mutator), seed, key)
+  if hardener.restart is not None:
+    return origin, mutant, None
+  # A crop or flip only selects pixels, so its transpose puts each back in its place.
+  change = _budget.finite((mutant - origin) / budget.eps) - view(offset)
+  if hardener.energy:
+    return (
+      origin,
+      mutant,
+      (offset + put_back(change)[0]).astype(jnp.float16),
+      kernels.margin(seed.logits, label),
+    )
+  return origin, mutant, (offset + put_back(change)[0]).astype(jnp.float16)
+
+
+@functools.partial(jax.jit, static_argnames=("hardener", "augment", "chunk_size"))
+def steps(
+  state: _steps.State,
+  call: _schedule.Call,
+  images: jax.Array,
+  labels: jax.Array,
+  offsets: jax.Array | None,
+  budgets: kernels.Budget,
+  lag: Any,
+  *,
+  hardener: Hardener,
+  augment: tuple[str, ...],
+  chunk_size: int,
+) -> tuple[_steps.State, jax.Array, jax.Array | None]:
+  """A call's updates; returns their summed loss and the new offsets too."""
+  size = call.rows.shape[1]
+  devices = _steps.mesh(state.classifier, size, chunk_size).size
+
+  def with_origins(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    assert hardener.loss
+    return hardener.loss(logits[:, 0], logits[:, 1], labels)
+
+  def one(i: jax.Array, carry: Any) -> Any:
+    (state, total, offsets, lag), (keys, key) = carry, _steps.keys_of(call, i)
+    budget, *rows = jax.tree.map(lambda a: a[i], (budgets, images, labels, offsets))
+    origins, mutants, moved, *m = _chunks.map_rows(
+      functools.partial(_visit, hardener, augment),
+      Context(state.classifier, budget),
+      (*rows, keys),
+      jnp.ones(size, bool),
+      chunk_size,
+      devices,
+    )
+    if hardener.energy:
+      near = jnp.argsort(abs(m[0]))[: size // 4]
+      _, mm, mo, _ = _chunks.map_rows(
+        functools.partial(_visit, hardener, augment),
+        Context(state.classifier, budget),
+        (rows[0][near], rows[1][near], moved[near], keys[near]),
+        jnp.ones(size // 4, bool),
+        chunk_size,
+        devices,
+      )
+      mutants, moved = mutants.at[near].set(mm), moved.at[near].set(mo)
+    w = call.weights[i]
+    if hardener.agree != 1:
+      same = _chunks.map_rows(
+        lambda ms, x: ms[0](x).argmax() == ms[1](x).argmax(),
+        (state.classifier, state.classifier.replace(params=lag)),
+        mutants,
+        jnp.ones(size, bool),
+        chunk_size,
+        devices,
+      )
+      w = w * jnp.where(same, 1, hardener.agree)
+    views = jnp.stack([origins, mutants] if hardener.loss else [mutants], 1)
+    batch = _steps.Batch(views, labels[i], w)
+    loss = with_origins if hardener.loss else _steps.cross_entropy
+    state, value = _steps.update(state, batch, call.rates[i], key, chunk_size, loss)
+    if hardener.average:
+      lag = jax.tree.map(
+        lambda a, b: hardener.average * a + (1 - hardener.average) * b,
+        lag,
+        state.classifier.params,
+      )
+    offsets = jax.tree.map(lambda old, new: old.at[i].set(new), offsets, moved)
+    return state, total + value, offsets, lag
+
+  return jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(()), offsets, lag))

@@ -1,0 +1,105 @@
+"""Ways to train on fresh mutants: ours, and the published baselines."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax import _errors, _plugins, fuzzing, kernels
+from twinfuzz_jax.fuzzing import Observation
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Hardener:
+  """How a training image becomes a mutant, and what is learnt from that."""
+
+  # Any fuzzer's. It sees the live model, the true label as `target`, and the
+  # origin's logits as `seed_state`.
+  mutator: fuzzing.Mutator
+  _: dataclasses.KW_ONLY
+  # None goes on from the image's last mutant. A number starts each visit afresh, at
+  # a uniform point within this share of eps.
+  restart: float | None = None
+  # (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
+  # cross-entropy.
+  loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
+  ramp: float = 0.25  # The share of training over which eps grows from zero.
+  overshoot: float = 1.0  # Trains at this multiple of eps.
+  learning_rate: float = 4e-3  # The default peak rate for built-in architectures.
+  stale: float = 0.0
+  average: float = 0.0
+  agree: float = 1.0
+  energy: float = 0.0
+
+  def __post_init__(self) -> None:
+    _errors.check_number("ramp", self.ramp, 0, 1)
+    _errors.check_number("overshoot", self.overshoot, 0)
+
+
+def corpus(
+  *,
+  beta: float = 0.0,
+  steps: int = 1,
+  step_size: float = 0.5,
+  jitter: float = 0.0,
+  fol: float = 0.0,
+  **rest: Any,
+) -> Hardener:
+  """Keeps a mutant of each image, and moves it further up LIB at every visit."""
+
+  def objective(seen: Observation) -> jax.Array:
+    return kernels.lib(seen.logits, seen.target, beta) + (fol * seen.fol if fol else 0)
+
+  return Hardener(
+    fuzzing.ascend(objective, steps=steps, step_size=step_size, jitter=jitter), **rest
+  )
+
+
+def _cross_entropy(seen: Observation) -> jax.Array:
+  return kernels.log_odds(seen.logits, seen.target)
+
+
+def pgd(*, steps: int = 10) -> Hardener:
+  """Adversarial training (Madry et al., 2018)."""
+  size = 2.5 / max(steps, 1)
+  mutator = fuzzing.ascend(_cross_entropy, steps=steps, step_size=size, jitter=0)
+  return Hardener(mutator, restart=1.0)
+
+
+def fast_fgsm(*, step_size: float = 1.25) -> Hardener:
+  """One long step from a uniform start (Wong et al., 2020)."""
+  mutator = fuzzing.ascend(_cross_entropy, steps=1, step_size=step_size, jitter=0)
+  return Hardener(mutator, restart=1.0)
+
+
+def _divergence(clean: jax.Array, moved: jax.Array) -> jax.Array:
+  log_p, log_q = jax.nn.log_softmax(clean), jax.nn.log_softmax(moved)
+  return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
+
+
+def trades(*, steps: int = 10, beta: float = 6.0) -> Hardener:
+  """The clean cross-entropy plus `beta` times the worst KL (Zhang et al., 2019)."""
+  _errors.check_number("beta of trades", beta, 0)
+
+  def objective(seen: Observation) -> jax.Array:
+    return _divergence(seen.seed_state, seen.logits)
+
+  def loss(clean: jax.Array, moved: jax.Array, labels: jax.Array) -> jax.Array:
+    return kernels.cross_entropy(clean, labels) + beta * _divergence(clean, moved)
+
+  size = 2.5 / max(steps, 1)
+  mutator = fuzzing.ascend(objective, steps=steps, step_size=size, jitter=0)
+  # At the origin itself the divergence has no gradient.
+  return Hardener(mutator, restart=0.02, loss=loss)
+
+
+_FACTORIES: dict[str, Callable[..., Hardener]] = {
+  each.__name__: each for each in (corpus, pgd, fast_fgsm, trades)
+}
+
+
+def named(name: str, keywords: Mapping[str, Any]) -> Hardener:
+  factory = _plugins.find("hardener", name, _FACTORIES)
+  return _plugins.build(Hardener, name, factory, keywords)
