@@ -42,7 +42,7 @@ def seconds_per_epoch(twins: pathlib.Path) -> dict[str, float]:
   hardeners, times = {name: getattr(repair, name)() for name in RUNS}, {}
   for _ in range(6):
     for name, hardener in hardeners.items():
-      part = train[: 128 * (32 if hardener.mutator.children > 1 else 160)]
+      part = train[: 128 * (44 if hardener.mutator.children > 2 else 132)]
       began = time.perf_counter()
       repair.harden(model, part, part[:0], budget, hardener, recipe)
       each = (time.perf_counter() - began) * len(train) / len(part)
@@ -92,7 +92,8 @@ def main() -> None:
   kernels.use_all_cores()
   twins, timing = arguments.folder / "twins", arguments.folder / "pace.json"
   if not timing.exists():
-    twinfuzz("train", FLAGS, f"--workdir={twins}")
+    if not twins.exists():
+      twinfuzz("train", FLAGS, f"--workdir={twins}")
     timing.write_text(json.dumps(seconds_per_epoch(twins)))
   pace = json.loads(timing.read_text())
   for name, budgets in RUNS.items():

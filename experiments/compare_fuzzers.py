@@ -33,7 +33,9 @@ def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) 
   if not (prepare := getattr(fuzzers, name)().prepare):
     return {}
   # Only DeepHunter's neuron ranges depend on the subject.
-  folder = workdir / "prepared" / (f"{name}-{subject}" if name == "deephunter" else name)
+  folder = (
+    workdir / "prepared" / (f"{name}-{subject}" if name == "deephunter" else name)
+  )
   if not folder.exists():
     began, model = time.perf_counter(), models.load(workdir / "models" / subject)
     _prepared.write(folder, prepare(model, train, 0))
@@ -94,7 +96,13 @@ def main() -> None:
     ranges, found[subject] = evaluation.neuron_ranges(model, train), {}
     for name, fuzzer in made.items():
       extras = {"prepared": prepared(name, stored, workdir, train)}
-      inputs = (fuzzer, model, train, ranges, extras | (twin if fuzzer.needs_twin else {}))
+      inputs = (
+        fuzzer,
+        model,
+        train,
+        ranges,
+        extras | (twin if fuzzer.needs_twin else {}),
+      )
       found[subject][name] = {
         "equal_time": measure(*inputs, max_seconds=SECONDS),
         "equal_mutations": measure(*inputs, max_mutations=MUTATIONS),

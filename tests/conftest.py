@@ -14,7 +14,8 @@ os.environ["TWINFUZZ_CACHE"] = f"{SCRATCH}/data"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 # Many tests compile the same programs; this shares them within one test run.
-jax.config.update("jax_compilation_cache_dir", f"{SCRATCH}/compiled")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+  jax.config.update("jax_compilation_cache_dir", f"{SCRATCH}/compiled")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

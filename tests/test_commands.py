@@ -17,12 +17,13 @@ from twinfuzz_jax import data, evaluation, models
 from twinfuzz_jax.report import _text
 
 ROOT = pathlib.Path(__file__).parents[1]
-NAMES = ["vulnerable", "resistant", "control", "retrained"]
+NAMES = ["vulnerable", "resistant", "control", "retrained", "hardened"]
 RUN = (
   *SMALL,
   *BRIEF,
   *FEW,
   "--retrain_epochs=1",
+  "--harden_epochs=1",
   "--attack_size=100",
   "--export_faults=20",
 )
@@ -126,6 +127,9 @@ def test_the_report_is_self_contained_and_its_command_repeats_the_run(
   titles = [
     "verdict",
     "Scores",
+    "against eps",
+    "each attack broke",
+    "worst classes",
     "Finds<",
     "over time",
     "confused",
@@ -152,7 +156,8 @@ def test_commands_chain_to_the_same_result_as_run(finished, tmp_path):
   twinfuzz("fuzz", workdir, *FEW)
   twinfuzz("retrain", workdir, "--retrain_epochs=1")
   twinfuzz("retrain", workdir, "--cases=none")
-  twinfuzz("evaluate", workdir, "--attack_size=100")
+  twinfuzz("harden", workdir, "--harden_epochs=1")
+  twinfuzz("evaluate", workdir, "--attack_size=100", "--suite=quick")
   assert results(tmp_path)["models"] == results(finished[0])["models"]
 
 
@@ -207,7 +212,7 @@ def test_from_reuses_what_still_matches(copy, tmp_path):
   }
   assert (new["fuzz"]["mutations"], new["fuzz"]["cases"]) == (0, 150)
   shutil.rmtree(copy)
-  twinfuzz("evaluate", f"--workdir={branch}")
+  twinfuzz("evaluate", f"--workdir={branch}", "--suite=quick")
 
 
 def test_a_damaged_output_is_named_and_from_makes_it_again(copy, tmp_path):
@@ -217,14 +222,15 @@ def test_a_damaged_output_is_named_and_from_makes_it_again(copy, tmp_path):
     "cases.npz is missing or has changed"
     in twinfuzz("run", f"--workdir={copy}", code=2).err
   )
-  twinfuzz("evaluate", f"--workdir={copy}")
+  twinfuzz("evaluate", f"--workdir={copy}", "--suite=quick")
   twinfuzz("fuzz", f"--from={copy}", f"--workdir={tmp_path}/new")
   assert (tmp_path / "new/cases.npz").read_bytes() == whole
 
 
 def test_evaluations_are_kept_per_model_and_suite(copy):
   first = results(copy)["models"]["control"]
-  twinfuzz("evaluate", f"--workdir={copy}", f"--model={copy}/models/control")
+  visitor = (f"--model={copy}/models/control", "--suite=quick")
+  twinfuzz("evaluate", f"--workdir={copy}", *visitor)
   assert results(copy)["models"]["model"]["transfer"] == first["transfer"]
   mine = ("--attacks=bim", '--attack_args={"steps": 1}', f"--cases={copy}/cases.npz")
   twinfuzz("evaluate", f"--workdir={copy}", *mine)
@@ -246,6 +252,7 @@ def test_a_lone_model_has_no_transfer_score_and_can_be_gated(finished, tmp_path)
     f"--workdir={tmp_path}",
     "--test_size=200",
     "--attack_size=100",
+    "--suite=quick",
   )
   assert "--vulnerable" in twinfuzz(*command, "--min_transfer=0.1", code=2).err
   assert not list(tmp_path.iterdir())
@@ -325,11 +332,17 @@ def test_a_lone_unlabelled_split_with_a_lone_model(finished, tmp_path):
   images, path = data.load().test.images[:300], finished[0] / "models/vulnerable"
   np.savez(tmp_path / "d.npz", x_train=images)
   flags = (f"--dataset={tmp_path}/d.npz", f"--model={path}", "--attack_size=50")
+  flags += ("--suite=quick",)
   twinfuzz("evaluate", f"--workdir={tmp_path}/w", *flags)
   assert results(tmp_path / "w")["models"]["model"]["sizes"]["clean"] == 300
 
   printed = twinfuzz(
-    "run", f"--workdir={tmp_path}/w", *BRIEF, *FEW, "--retrain_epochs=1"
+    "run",
+    f"--workdir={tmp_path}/w",
+    *BRIEF,
+    *FEW,
+    "--retrain_epochs=1",
+    "--harden_epochs=1",
   ).out
   found, cases = results(tmp_path / "w"), np.load(tmp_path / "w/cases.npz")
   assert "consistency" in printed
@@ -401,15 +414,15 @@ def test_resuming_a_branch_takes_nothing_stale_from_its_source(copy, tmp_path):
   )
   for _ in range(2):
     twinfuzz("fuzz", f"--from={first}", f"--workdir={second}", "--fuzzer=none")
-    assert list(results(second)["saved_models"]) == NAMES[:3]
+    assert list(results(second)["saved_models"]) == [*NAMES[:3], "hardened"]
     assert results(second)["gain_over_control"] is None
 
 
 def test_evaluate_does_not_lose_models_by_branching(copy, tmp_path):
   flags = (f"--from={copy}", f"--workdir={tmp_path}/new")
   assert "--model=" in twinfuzz("evaluate", *flags, "--eps=0.05", code=2).err
-  gated = twinfuzz("evaluate", *flags, "--attack_size=50", "--min_clean=0.1").out
-  assert "Passed --min_clean=0.1: `retrained`" in gated
+  gated = twinfuzz("evaluate", *flags, "--suite=quick", "--min_clean=0.1").out
+  assert "Passed --min_clean=0.1: `hardened`" in gated
 
 
 def test_a_control_from_another_start_is_not_compared(finished, tmp_path):

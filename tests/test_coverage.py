@@ -12,7 +12,9 @@ RNG = np.random.default_rng(0)
 EVERY = [Criterion(name) for name in ("nc", "kmnc", "nbc", "snac", "tknc")]
 
 
-@pytest.mark.parametrize(("name", "count"), {"lenet1": 52, "lenet4": 148, "lenet5": 268}.items())
+@pytest.mark.parametrize(
+  ("name", "count"), {"lenet1": 52, "lenet4": 148, "lenet5": 268}.items()
+)
 def test_neuron_counts_are_the_published_ones(name, count):
   assert sum(_neurons.widths(models.create(name, (28, 28, 1), 10))) == count
 
@@ -21,8 +23,12 @@ def test_the_two_scalings_differ_and_a_constant_layer_is_zero():
   layer = np.array([[[0.0, 4, 3], [2, 8, 3]]], "f")
   outputs = [layer, np.full((1, 2), 7, "f")]
   np.testing.assert_allclose(kernels.neurons(outputs), [[1, 6, 3, 7, 7]])
-  np.testing.assert_allclose(kernels.neurons(outputs, "layer"), [[1 / 8, 6 / 8, 3 / 8, 0, 0]])
-  np.testing.assert_allclose(kernels.neurons(outputs, "means"), [[0, 1, 0.4, 0, 0]], 1e-5)
+  np.testing.assert_allclose(
+    kernels.neurons(outputs, "layer"), [[1 / 8, 6 / 8, 3 / 8, 0, 0]]
+  )
+  np.testing.assert_allclose(
+    kernels.neurons(outputs, "means"), [[0, 1, 0.4, 0, 0]], 1e-5
+  )
 
 
 def test_the_ends_of_a_range():
@@ -35,7 +41,11 @@ def test_the_ends_of_a_range():
 def test_criteria_agree_with_dnn_tip():
   tip = pytest.importorskip("dnn_tip.neuron_coverage")
   layers = [RNG.normal(size=(30, width)).astype("f") for width in (5, 9)]
-  values, low, high = np.concatenate(layers, 1), -RNG.random(14, "f"), RNG.random(14, "f")
+  values, low, high = (
+    np.concatenate(layers, 1),
+    -RNG.random(14, "f"),
+    RNG.random(14, "f"),
+  )
   pairs = [
     (kernels.nc(values, 0.3), tip.NAC(0.3)),
     (kernels.kmnc(values, low, high, 7), tip.KMNC([low], [high], 7)),
@@ -60,7 +70,9 @@ def test_cover_matches_a_loop_over_rows(width):
   np.testing.assert_array_equal(table, covered)
 
 
-def test_coverage_ignores_order_and_chunks_and_its_profile_has_no_corners(twins, sample):
+def test_coverage_ignores_order_and_chunks_and_its_profile_has_no_corners(
+  twins, sample
+):
   model, split = twins[0], sample.train[:300]
   ranges = evaluation.neuron_ranges(model, split)
   shares = evaluation.coverage(model, split, EVERY, ranges)

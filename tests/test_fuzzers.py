@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from commands import BRIEF_FUZZERS
 from scipy import ndimage
 
 from twinfuzz_jax import InputError, data, fuzzers, fuzzing, kernels, models
@@ -16,33 +17,30 @@ from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.training import _cyclegan, _cyclegan_training
 
 BUDGET, KEY = kernels.Budget(0.1), jax.random.key(0)
-TINY_GAN = {"gan_width": 2, "gan_steps": 2, "min_similarity": 0.0, "features": "lenet1"}
-SETTINGS = {
-  "twinfuzz": {},
-  "robot": {},
-  "cagfuzz": TINY_GAN | {"children": 3, "top": 2},
-  "deepxplore": {"peers": ["lenet1", "lenet1"], "peer_epochs": 1},
-  "dlfuzz": {"strategies": _dlfuzz.STRATEGIES, "steps": 2},
-  "adapt": {"population": 2, "steps": 1, "step_size": 1.0},
-  "deephunter": {"children": 4},
-}
 slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-  "name", [n if n in ("robot", "adapt") else pytest.param(n, marks=slow) for n in SETTINGS]
+  "name",
+  [
+    n if n in ("robot", "adapt") else pytest.param(n, marks=slow) for n in BRIEF_FUZZERS
+  ],
 )
 def test_contract(name, twins, sample):
-  fuzzer = _names.named(name, SETTINGS[name])
+  fuzzer = _names.named(name, BRIEF_FUZZERS[name])
   fuzzing.check_contract(fuzzer, twins[0], sample.train, vulnerable=twins[1])
 
 
 def test_the_contract_catches_a_fuzzer_that_does_not_repeat():
   unseeded = np.random.default_rng(0)
   fuzzer = fuzzing.Fuzzer(
-    mutator=fuzzing.Mutator(lambda parent, _: parent.replace(image=parent.image + 0.01)),
+    mutator=fuzzing.Mutator(
+      lambda parent, _: parent.replace(image=parent.image + 0.01)
+    ),
     scheduler=fuzzing.Scheduler(
-      choose=lambda waiting, *_: fuzzing.Choice(unseeded.permutation(len(waiting.ages))[:9])
+      choose=lambda waiting, *_: fuzzing.Choice(
+        unseeded.permutation(len(waiting.ages))[:9]
+      )
     ),
   )
   split = data.from_arrays(unseeded.random((99, 2, 2, 1), "f") / 2)
@@ -74,11 +72,15 @@ def test_robots_step_is_the_gradient_of_its_objective(variant):
     fol = np.linalg.norm(weights @ (p - np.eye(6)[order[0]]))
     return (variant == "paper") * p[order[1:5]].sum() - p[order[0]] + fol
 
-  slope = np.array([objective(x + h) - objective(x - h) for h in 1e-6 * np.eye(4)]) / 2e-6
+  slope = (
+    np.array([objective(x + h) - objective(x - h) for h in 1e-6 * np.eye(4)]) / 2e-6
+  )
   mutator = fuzzers.robot(variant=variant).mutator
   seen = observe(model, x.reshape(2, 2, 1).astype("f"), entry_state=0.1)
   seen = seen.replace(visit_state=mutator.begin(seen, KEY))
-  factors = (jax.jit(lambda: mutator.step(seen, KEY).image)().ravel() - x) / (0.1 * slope)
+  factors = (jax.jit(lambda: mutator.step(seen, KEY).image)().ravel() - x) / (
+    0.1 * slope
+  )
   assert 0.5 < factors[0] < 1.5
   np.testing.assert_allclose(factors, factors[0], 2e-3)
 
@@ -97,18 +99,24 @@ def test_deepxplores_constraints():
   inside = np.zeros_like(move)
   inside[:10, :10] = move[:10, :10]
   np.testing.assert_array_equal(_deepxplore.occlusion(move, KEY), inside)
-  moves = jax.jit(jax.vmap(_deepxplore.blackout, (None, 0)))(move, jax.random.split(KEY, 40))
+  moves = jax.jit(jax.vmap(_deepxplore.blackout, (None, 0)))(
+    move, jax.random.split(KEY, 40)
+  )
   assert set(np.unique(moves)) == {-1, 0}
   assert set(moves.sum((1, 2, 3)).tolist()) == {0, -6 * 6 * 3}
   assert ((moves * move).sum((1, 2, 3)) >= 0).all()
 
 
 @slow
-def test_deepxplore_records_disagreements_and_leaves_those_of_seeds_alone(twins, sample):
+def test_deepxplore_records_disagreements_and_leaves_those_of_seeds_alone(
+  twins, sample
+):
   fuzzer, split = fuzzers.deepxplore(peers=[twins[1], twins[1]]), sample.train[:200]
   cases = fuzz(fuzzer, twins[0], split, max_mutations=3000, batch_size=64).cases
   assert (twins[1](cases.images).argmax(1) != cases.predictions).all()
-  already = np.flatnonzero(twins[0](split.images).argmax(1) != twins[1](split.images).argmax(1))
+  already = np.flatnonzero(
+    twins[0](split.images).argmax(1) != twins[1](split.images).argmax(1)
+  )
   assert set(cases.origins[cases.scores["distance"] == 0]) == set(already)
   assert len(already) < len(cases)
 
@@ -138,31 +146,47 @@ def test_dlfuzzs_strategies_choose_their_kind_of_neuron(twins, sample):
     return seen.neurons("layer"), chosen
 
   scaled, (often, rarely, large, near) = jax.device_get(jax.jit(choose)())
-  assert often[20:30].sum() == often.sum() == 4 == rarely.sum() > rarely[20:30].sum() == 0
+  assert (
+    often[20:30].sum() == often.sum() == 4 == rarely.sum() > rarely[20:30].sum() == 0
+  )
   means = np.concatenate(
-    [np.asarray(model.params[f"{n}/kernel"]).reshape(-1, w).mean(0) for n, w in (("conv1", 4), ("conv2", 12), ("head", 10))]
+    [
+      np.asarray(model.params[f"{n}/kernel"]).reshape(-1, w).mean(0)
+      for n, w in (("conv1", 4), ("conv2", 12), ("head", 10))
+    ]
   )
   assert large.sum() == 4
   assert _neurons.incoming(model)[large > 0].min() >= np.sort(means)[-5] - 1e-7
-  above, below = (np.flatnonzero((a < scaled[:32]) & (scaled[:32] < b))[:2] for a, b in ((0.2, 0.45), (0, 0.2)))
+  above, below = (
+    np.flatnonzero((a < scaled[:32]) & (scaled[:32] < b))[:2]
+    for a, b in ((0.2, 0.45), (0, 0.2))
+  )
   np.testing.assert_array_equal(np.flatnonzero(near > 0), above)
   np.testing.assert_array_equal(np.flatnonzero(near < 0), below)
 
 
 def test_adapts_features_are_one_of_each_group():
-  fixed = np.asarray(jax.jit(strategies.fixed_features)(models.create("lenet5", (28, 28, 1), 10)))
+  fixed = np.asarray(
+    jax.jit(strategies.fixed_features)(models.create("lenet5", (28, 28, 1), 10))
+  )
   assert fixed.shape == (258, 17)
   for group in np.split(fixed, [4, 10], axis=1):
     assert (group.sum(1) == 1).all()
   assert fixed[:, 4:10].sum(0).tolist() == [26, 26, 26, 26, 25, 129]
   counts, blank = jnp.array([0, *range(1, 11)]), jnp.zeros((11, 17))
-  scores = jax.jit(strategies.neuron_scores)(jnp.arange(29.0), blank, counts, counts == 10)
+  scores = jax.jit(strategies.neuron_scores)(
+    jnp.arange(29.0), blank, counts, counts == 10
+  )
   assert scores.tolist() == [18, *range(28, 19, -1), 19 + 17]
 
 
 def test_adapts_parents_cover_most_together_and_children_mix_them():
   covered = np.array([[0b1111_0000], [0b0111_0000], [0b11], [0b1], [0xFF]], np.uint8)
-  assert strategies.parents(jnp.array(covered), jnp.arange(5) < 4, 3).tolist() == [0, 2, 1]
+  assert strategies.parents(jnp.array(covered), jnp.arange(5) < 4, 3).tolist() == [
+    0,
+    2,
+    1,
+  ]
   children = jax.jit(strategies.breed)(KEY, jnp.full((50, 29), 2.0))
   assert children.shape == (100, 29)
   assert (children.mean(), children.std()) == pytest.approx((2, 1), abs=0.06)
@@ -172,9 +196,11 @@ def test_adapts_parents_cover_most_together_and_children_mix_them():
 def test_adapts_strategies_change_from_generation_to_generation(twins, sample):
   adapt = fuzzers.adapt(population=20, steps=1, generations=4)
   scores = {"episode": adapt.scores["episode"], "strategy": lambda s: s.visit_state[0]}
-  spy = adapt.replace(scores=scores, case_filters=[], mutator=dataclasses.replace(
-    adapt.mutator, step=lambda p, key: p.replace(image=p.image + jax.random.uniform(key) / 99)
-  ))  # fmt: skip
+  mutator = dataclasses.replace(
+    adapt.mutator,
+    step=lambda p, k: p.replace(image=p.image + jax.random.uniform(k) / 99),
+  )
+  spy = adapt.replace(scores=scores, case_filters=[], mutator=mutator)
   cases = fuzz(spy, twins[0], sample.train[:1], max_mutations=120).cases
   episodes, first = np.unique(cases.scores["episode"], return_index=True)
   assert episodes[:60].tolist() == list(range(60))
@@ -187,10 +213,16 @@ def test_adapts_strategies_change_from_generation_to_generation(twins, sample):
 
 def test_deephunters_blurs_match_scipy():
   image = np.random.default_rng(0).random((12, 12, 2), "f")
-  ours, edge = jax.jit(_transformations.blurs)(image), {"mode": "nearest", "axes": (0, 1)}
+  ours, edge = (
+    jax.jit(_transformations.blurs)(image),
+    {"mode": "nearest", "axes": (0, 1)},
+  )
   expected = [
     *(ndimage.uniform_filter(image, side, **edge) for side in (3, 4, 5)),
-    *(ndimage.gaussian_filter(image, s, radius=r, **edge) for r, s in ((1, 0.8), (2, 1.1), (3, 1.4))),
+    *(
+      ndimage.gaussian_filter(image, s, radius=r, **edge)
+      for r, s in ((1, 0.8), (2, 1.1), (3, 1.4))
+    ),
     *(ndimage.median_filter(image, side, **edge) for side in (3, 5)),
   ]
   np.testing.assert_allclose(ours[:8], expected, atol=1e-5)
@@ -212,11 +244,16 @@ def test_no_deephunter_lineage_has_two_affine_steps(twins, sample):
 
 def test_the_cyclegan_has_the_published_size():
   gan, image = _cyclegan.CycleGAN(32, 128), jnp.zeros((1, 128, 128, 3))
-  sizes = {_cyclegan.Generator: (1_545_411, 128, 3), _cyclegan.Discriminator: (2_764_737, 8, 1)}
+  sizes = {
+    _cyclegan.Generator: (1_545_411, 128, 3),
+    _cyclegan.Discriminator: (2_764_737, 8, 1),
+  }
   for kind, (count, side, channels) in sizes.items():
     weights = gan.init(kind, 3, 0)
     assert sum(w[0].size for w in weights.values() if w.ndim > 1) == count
-    shape = jax.eval_shape(lambda w, kind=kind: gan.run(kind, w, 0, image), weights).shape
+    shape = jax.eval_shape(
+      lambda w, kind=kind: gan.run(kind, w, 0, image), weights
+    ).shape
     assert shape == (1, side, side, channels)
 
 
@@ -229,14 +266,20 @@ def test_the_cyclegans_domains_are_balanced_halves(sample):
 
 @slow
 def test_cagfuzz_learns_round_trips_and_keeps_the_most_alike(twins, sample):
-  fuzzer = fuzzers.cagfuzz(gan_steps=300, features=twins[1], layer="conv2", min_similarity=0.8)
+  fuzzer = fuzzers.cagfuzz(
+    gan_steps=300, features=twins[1], layer="conv2", min_similarity=0.8
+  )
   cases, stats = fuzz(fuzzer, twins[0], sample.train, max_mutations=320, batch_size=16)
   assert np.bincount(cases.origins).max() == 5
   ours, theirs = (
     twins[1].apply(x).activations["conv2"].reshape(len(x), -1)
     for x in (cases.images, sample.train.images[cases.origins])
   )
-  cosine = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+  cosine = (
+    (ours * theirs).sum(1)
+    / np.linalg.norm(ours, axis=1)
+    / np.linalg.norm(theirs, axis=1)
+  )
   np.testing.assert_allclose(cases.scores["similarity"], cosine, atol=1e-4)
   assert cosine.min() >= 0.8
   assert 0.5 < stats.mean_ssim < 0.99
@@ -244,7 +287,9 @@ def test_cagfuzz_learns_round_trips_and_keeps_the_most_alike(twins, sample):
 
 def test_a_weighted_pool_prefers_new_entries_and_drops_the_oldest():
   pool, rng = fuzzers.cagfuzz(temperature=1).scheduler, np.random.default_rng(0)
-  waiting = fuzzing.Waiting(*np.array([np.arange(6), np.arange(6)[::-1], *np.zeros((2, 6))]))
+  waiting = fuzzing.Waiting(
+    *np.array([np.arange(6), np.arange(6)[::-1], *np.zeros((2, 6))])
+  )
   choices = [pool.choose(waiting, 1, rng) for _ in range(3000)]
   shares = np.bincount([c.positions[0] for c in choices], minlength=6) / 3000
   np.testing.assert_allclose(shares, jax.nn.softmax(-waiting.ages), atol=0.025)
@@ -254,7 +299,11 @@ def test_a_weighted_pool_prefers_new_entries_and_drops_the_oldest():
 @pytest.mark.parametrize(
   ("name", "settings", "message"),
   [
-    *((name, {}, "only its logits") for name in SETTINGS if name not in ("twinfuzz", "robot")),
+    *(
+      (name, {}, "only its logits")
+      for name in BRIEF_FUZZERS
+      if name not in ("twinfuzz", "robot")
+    ),
     ("robot", {"classes": 5}, "has 2 classes"),
     ("robot", {"variant": "mine"}, "paper, code"),
     ("dlfuzz", {"strategies": ["rare"]}, "rarely_covered"),

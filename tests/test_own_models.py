@@ -1,12 +1,13 @@
 """Imported models and folders of pictures, through the command line."""
 
 import csv
+import json
 import pathlib
 import re
 
 import numpy as np
 import pytest
-from commands import results, twinfuzz
+from commands import BRIEF_FUZZERS, results, twinfuzz
 from PIL import Image
 
 from twinfuzz_jax import data, models
@@ -14,6 +15,7 @@ from twinfuzz_jax import data, models
 ROOT = pathlib.Path(__file__).parents[1]
 CLASSES = ("bag", "sandal", "trouser")
 QUICK = ("--epochs=1", "--retrain_epochs=1", "--num_cases=16", "--attacks=fgsm")
+QUICK += ("--harden_epochs=1",)
 LINEN = """
 import flax.linen as nn
 import jax
@@ -60,22 +62,22 @@ def test_a_keras_model_goes_in_and_comes_back(photos):
     rows = list(csv.DictReader(file))
   assert rows
   assert all(row["source"].startswith(row["label"] + "/") for row in rows)
-  retrained, images = (
-    models.load("w/models/retrained"),
+  hardened, images = (
+    models.load("w/models/hardened"),
     np.load("w/cases.npz")["images"],
   )
-  assert (retrained.mean, retrained.class_names) == ((0.5,), CLASSES)
-  theirs = keras.saving.load_model("w/models/retrained/model.keras")(
+  assert (hardened.mean, hardened.class_names) == ((0.5,), CLASSES)
+  theirs = keras.saving.load_model("w/models/hardened/model.keras")(
     (images - 0.5) / 0.25
   )
-  np.testing.assert_allclose(theirs, keras.ops.softmax(retrained(images)), atol=1e-5)
+  np.testing.assert_allclose(theirs, keras.ops.softmax(hardened(images)), atol=1e-5)
 
   twinfuzz(
-    "evaluate", photos, "--model=w/models/retrained", "--attacks=fgsm", "--workdir=x"
+    "evaluate", photos, "--model=w/models/hardened", "--attacks=fgsm", "--workdir=x"
   )
   assert (
     results("x")["models"]["model"]["clean"]
-    == results("w")["models"]["retrained"]["clean"]
+    == results("w")["models"]["hardened"]["clean"]
   )
 
 
@@ -152,3 +154,43 @@ def test_wrong_preprocessing_gets_a_warning(twins, tmp_path):
   )
   wrong = twinfuzz("evaluate", *flags, "--std=255", f"--workdir={tmp_path}/b")
   assert "near chance" in wrong.err
+
+
+def saved_import(kind):
+  """Writes a small untrained model for `photos`; returns its file."""
+  if kind == "keras":
+    from twinfuzz_jax.models import _keras_files
+
+    with _keras_files.jax_backend():
+      keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input((16, 16, 1)), keras.layers.Conv2D(2, 3, 2, activation="relu")]
+    keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(3)]).save(
+      "m.keras"
+    )
+    return "m.keras"
+  torch = pytest.importorskip("torch")
+  torch.manual_seed(0)
+  nn = torch.nn
+  model = nn.Sequential(
+    nn.Conv2d(1, 2, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(98, 3)
+  )
+  torch.export.save(torch.export.export(model, (torch.zeros(1, 1, 16, 16),)), "m.pt2")
+  return "m.pt2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["keras", "torch"])
+def test_every_fuzzers_cases_of_an_import_feed_retrain(photos, kind):
+  flags = (photos, f"--model={saved_import(kind)}", "--epochs=1", "--eps=0.3")
+  twinfuzz("train", *flags, "--workdir=twins")
+  for name, settings in BRIEF_FUZZERS.items():
+    fuzzer = (f"--fuzzer={name}", f"--fuzzer_args={json.dumps(settings)}")
+    limits = ("--num_cases=8", "--coverage=nc,kmnc:10")
+    twinfuzz("fuzz", "--from=twins", f"--workdir={name}", *fuzzer, *limits)
+    twinfuzz("retrain", f"--workdir={name}", "--retrain_epochs=1")
+    found = results(name)
+    assert found["saved_models"]["retrained"]["cases"] == found["fuzz"]["cases"] > 0
+    assert 0 < found["fuzz"]["coverage"]["kmnc:10"]["cases"] < 1
+    page = pathlib.Path(name, "report.html").read_text()
+    assert ("presumably" in page) == (name in ("cagfuzz", "deephunter"))

@@ -51,6 +51,7 @@ def test_an_installed_wheel_runs_from_elsewhere(tmp_path, compiler):
   subprocess.run([*install, source], env=os.environ | absent, check=True)
 
   flags = "--model=lenet1 --train_size=300 --test_size=50 --epochs=1 --attacks=pgd"
+  flags += " --noharden"
   # -S keeps the checkout's own editable install out of reach.
   paths = [str(site), *(p for p in sys.path if p.endswith("site-packages"))]
   done = subprocess.run(

@@ -53,3 +53,11 @@ def check_number(
     raise InputError(
       f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}."
     )
+
+
+def check_shape(expected: tuple[int, ...], given: tuple[int, ...]) -> None:
+  if tuple(given) != expected:
+    raise InputError(
+      f"The model takes images of shape {expected} (height, width, channels), but got "
+      f"{tuple(given)}. Use data of the model's shape."
+    )

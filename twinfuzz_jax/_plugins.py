@@ -69,21 +69,28 @@ def find(
   return built_in[name]
 
 
-def build(
-  product: type[T], name: str, factory: Callable[..., T], keywords: Mapping[str, Any]
-) -> T:
-  """Calls a factory with keywords that a user typed, and checks what it returns."""
-  signature = inspect.signature(factory)
-  parameters = signature.parameters
+def check_keywords(
+  name: str, function: Callable[..., Any], keywords: Mapping[str, Any], leading: int = 0
+) -> None:
+  """Checks keywords that a user typed, for a call with `leading` other arguments."""
+  signature = inspect.signature(function)
+  parameters = dict(list(signature.parameters.items())[leading:])
   if all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
     for key in keywords.keys() - parameters.keys():
       raise _errors.unknown(f"setting of {name}", key, parameters)
   for key in keywords.keys() & parameters.keys():
     _check_like(parameters[key].default, keywords[key], f"{key} of {name}")
   try:
-    signature.bind(**keywords)
+    signature.bind(*[None] * leading, **keywords)
   except TypeError as error:
     raise _errors.InputError(f"Cannot call {name}: {error}.") from error
+
+
+def build(
+  product: type[T], name: str, factory: Callable[..., T], keywords: Mapping[str, Any]
+) -> T:
+  """Calls a factory with keywords that a user typed, and checks what it returns."""
+  check_keywords(name, factory, keywords)
   made = factory(**keywords)
   if not isinstance(made, product):
     raise _errors.InputError(

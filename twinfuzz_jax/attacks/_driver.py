@@ -82,16 +82,21 @@ def _attack_one(shared: Any, row: Any) -> Result:
   return Result(moved, prediction, prediction != label, distance, ~usable)  # type: ignore[arg-type]
 
 
+def check_like(
+  shape: tuple[int, ...], classes: int, image_shape: tuple[int, ...], labels: np.ndarray
+) -> None:
+  _errors.check_shape(shape, image_shape)
+  if (bad := (labels < 0) | (labels >= classes)).any():
+    raise _errors.InputError(
+      f"The label {labels[bad][0]} is out of range for a model with {classes} "
+      "classes. Use data with the model's classes."
+    )
+
+
 def check_inputs(
   classifier: models.Classifier, image_shape: tuple[int, ...], labels: np.ndarray
 ) -> None:
-  classifier.check_shape(image_shape)
-  bad = (labels < 0) | (labels >= classifier.num_classes)
-  if bad.any():
-    raise _errors.InputError(
-      f"The label {labels[bad][0]} is out of range for a model with "
-      f"{classifier.num_classes} classes. Use data with the model's classes."
-    )
+  check_like(classifier.input_shape, classifier.num_classes, image_shape, labels)
 
 
 def run(

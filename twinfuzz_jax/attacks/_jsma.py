@@ -48,8 +48,8 @@ def jsma(
   ) -> jax.Array:
     if image.size > MAX_FEATURES:
       raise _errors.InputError(
-        f"jsma compares every pair of values, and takes images of up to {MAX_FEATURES}; "
-        f"these have {image.size}. Choose another attack."
+        f"jsma compares every pair of values, and takes images of up to "
+        f"{MAX_FEATURES}; these have {image.size}. Choose another attack."
       )
     clean = classifier(image)
     if target is not None:

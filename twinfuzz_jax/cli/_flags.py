@@ -50,7 +50,7 @@ def usage() -> str:
     [
       "Finds where an image classifier fails, retrains it, and scores its robustness.",
       "\nUsage: twinfuzz COMMAND [--flag=value ...] [--flagfile=FILE]\n",
-      *(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()),
+      *(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items()),
       "\n`twinfuzz COMMAND --help` lists a command's flags.",
     ]
   )

@@ -135,7 +135,7 @@ def cagfuzz(
     lambda child: similarity(child) - child.prepared["min_similarity"],
     minimum=0,
     top=top,
-    remedy="""Lower it with --fuzzer_args='{"min_similarity": 0.5}', or raise gan_steps.""",
+    remedy="""Use --fuzzer_args='{"min_similarity": 0.5}', or raise gan_steps.""",
   )
   more_than_parent = fuzzing.Feedback(
     lambda child: active(child) > child.visit_state["active"],

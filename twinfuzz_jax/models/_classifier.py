@@ -101,11 +101,7 @@ class Classifier:
 
   def check_shape(self, image_shape: tuple[int, ...]) -> None:
     """Raises `InputError` unless images of this shape fit the model."""
-    if tuple(image_shape) != self.input_shape:
-      raise _errors.InputError(
-        f"The model takes images of shape {self.input_shape} (height, width, "
-        f"channels), but got {tuple(image_shape)}. Use data of the model's shape."
-      )
+    _errors.check_shape(self.input_shape, image_shape)
 
   def replace(self, **changes: Any) -> "Classifier":
     return dataclasses.replace(self, **changes)

@@ -16,6 +16,7 @@ from twinfuzz_jax.pipeline import (
   _gate,
   _inherit,
   _plan,
+  _ranking_stage,
   _results,
   _settings,
 )
@@ -57,6 +58,8 @@ def _open(given: Mapping[str, Any]) -> tuple[_workdir.Workdir, _workdir.Workdir]
 
 def _run_stage(job: Job, stage: Stage) -> None:
   workdir, began = job.workdir, time.perf_counter()
+  if stage.due and not stage.due():
+    return
   if stage.name in workdir.stages:
     if stage.title:
       log.info("%s: already done", stage.title)
@@ -67,7 +70,7 @@ def _run_stage(job: Job, stage: Stage) -> None:
   result = stage.run()
   workdir.stages[stage.name] = _workdir.Record(
     stage.key,
-    list(stage.after),
+    [name for name in stage.after if name in workdir.stages],
     list(stage.outputs),
     workdir.digests(stage.outputs),
     result,
@@ -80,20 +83,24 @@ def _run_stage(job: Job, stage: Stage) -> None:
 def _report(job: Job) -> dict[str, Any]:
   results = _results.assemble(job)
   _files.write_json(job.path(_workdir.RESULTS), results)
-  gallery = None
-  with contextlib.suppress(_errors.InputError):  # The page can do without it.
-    gallery = _files.read_arrays(job.path(_fuzzing_stages.GALLERY))
-  _files.write_text(job.path(_workdir.REPORT), _page.render(results, gallery))
+  pictures: list[Any] = []
+  for name in (_fuzzing_stages.GALLERY, _ranking_stage.TOP):
+    pictures.append(None)
+    with contextlib.suppress(_errors.InputError):  # The page can do without them.
+      pictures[-1] = _files.read_arrays(job.path(name))
+  _files.write_text(job.path(_workdir.REPORT), _page.render(results, *pictures))
   return results
 
 
 def _describe(job: Job) -> None:
-  inputs, names = job.inputs, job.inputs.model.class_names
+  inputs, names = job.inputs, job.inputs.class_names
   log.info("Work directory: %s", job.workdir.path)
+  if job.settings.dataset == job.settings.cases:
+    return
   log.info(
     "Data: %d images to train on, %d set aside for validation, %d to test on, each %s",
     *map(len, (inputs.stored_split("train"), inputs.validation, inputs.dataset.test)),
-    "x".join(map(str, inputs.model.input_shape)),
+    "x".join(map(str, inputs.dataset.train.image_shape)),
   )
   log.info(
     "Classes, in order: %s%s", ", ".join(names[:12]), ", ..." * (len(names) > 12)
@@ -164,7 +171,7 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   if path := flags.visitor.get("model"):
     opened = inputs.open_model(path, _settings.Settings(flags.visitor))
     visitor = Scored(GIVEN, inputs.fit(opened), path)
-  job = Job(inputs, workdir, command)
+  job = Job(inputs, workdir, source.path, command)
   evaluations = _make_plan(job, command, source, flags.binding, visitor)
   gates, gated = _gate.floors(job.settings) if command == "evaluate" else {}, None
   if gates:

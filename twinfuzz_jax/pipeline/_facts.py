@@ -12,7 +12,6 @@ from twinfuzz_jax.models import _folder
 from twinfuzz_jax.pipeline import _values
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.pipeline._settings import FLAGS
-from twinfuzz_jax.selection import _order
 
 # These matter only through the fingerprints of data and models. They are kept so
 # that a refusal can name the flag.
@@ -43,18 +42,11 @@ def _model(i: Inputs) -> Any:
   )
 
 
-def _of_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def of_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
   return {
     name: _plugins.fingerprint(value) if isinstance(value, str) else value
     for name, value in keywords.items()
   }
-
-
-def _select(i: Inputs) -> Any:
-  method = i.settings.select
-  if not _order.is_ranking(method):
-    return method
-  return hashed(_order.read_ranking(pathlib.Path(method), 2**62).tolist())
 
 
 _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
@@ -66,7 +58,7 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "learning_rate": lambda i: i.learning_rate,
   "attack_size": lambda i: i.attack_size,
   "fuzzer": lambda i: _plugins.fingerprint(i.settings.fuzzer),
-  "fuzzer_args": lambda i: _of_keywords(i.settings.fuzzer_args),
+  "fuzzer_args": lambda i: of_keywords(i.settings.fuzzer_args),
   "train_batch_size": lambda i: i.recipe(1).batch_size,
   "hardener": lambda i: _plugins.fingerprint(i.settings.hardener),
   "harden_learning_rate": lambda i: i.hardening_recipe.learning_rate,
@@ -76,7 +68,8 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "num_cases": lambda i: i.options.num_cases,
   "max_mutations": lambda i: i.options.max_mutations,
   "batch_size": lambda i: i.options.batch_size,
-  "select": _select,
+  "method": lambda i: _plugins.fingerprint(i.settings.method),
+  "black_box": lambda i: _plugins.fingerprint(i.settings.black_box or ""),
 }
 
 

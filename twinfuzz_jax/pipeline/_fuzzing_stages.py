@@ -56,20 +56,32 @@ def _try_plug_in(job: Job) -> None:
     ).trace()
 
 
-def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
-  inputs, fuzzer, model = job.inputs, job.inputs.fuzzer, job.model(subject)
-  split, starts = _pool(job)
+def cases_file(number: int) -> str:
+  """Where the cases of this round lie."""
+  return _workdir.CASES if number == 1 else f"cases{number}.npz"
+
+
+def _campaign(
+  job: Job, subject: str, twin: str, number: int
+) -> tuple[fuzzing.Campaign, data.Split]:
+  inputs, fuzzer, (split, starts) = job.inputs, job.inputs.fuzzer, _pool(job)
   campaign = fuzzing.Campaign(
     fuzzer,
-    model,
+    job.model(subject),
     split,
     inputs.budget,
-    inputs.options,
+    dataclasses.replace(inputs.options, seed=job.settings.seed + number - 1),
     vulnerable=job.model(twin) if twin == VULNERABLE else None,
     resistant=job.model(twin) if twin == RESISTANT else None,
     starts=starts,
     prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
   )
+  return campaign, split
+
+
+def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
+  inputs, fuzzer, model = job.inputs, job.inputs.fuzzer, job.model(subject)
+  campaign, split = _campaign(job, subject, twin, 1)
   gallery, write_seconds = _gallery.Picker(split), 0.0
   with (
     _cases.writer(job.path(_workdir.CASES)) as add_cases,
@@ -201,3 +213,20 @@ def add_fuzzing(job: Job) -> None:
     job.add(
       Stage("export", "Saving faults as PNG", key, run, after, [_workdir.PICTURES])
     )
+
+
+def add_later_round(job: Job, number: int, subject: str, due: Any) -> str:
+  """Plans and names the fuzzing of a retrained model, with round one's settings."""
+  name, file = f"fuzz{number}", cases_file(number)
+  twin = VULNERABLE if job.has(VULNERABLE) else ""
+
+  def run() -> dict[str, Any]:
+    campaign, _ = _campaign(job, subject, twin, number)
+    with _cases.writer(job.path(file)) as add_cases:
+      for cases in campaign:
+        add_cases(cases.arrays())
+    return dataclasses.asdict(campaign.stats)
+
+  title, after = f"Round {number}: fuzzing", [subject, twin, "prepare", "fuzz"]
+  job.add(Stage(name, title, job.facts.key(), run, after, [file], due))
+  return name

@@ -1,4 +1,4 @@
-"""`evaluate`'s floors."""
+"""The floors of `evaluate`, and of `run`'s rounds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,19 +25,23 @@ def choose(
   return by_name[name]["model"]
 
 
+def met(gates: Mapping[str, float], values: Mapping[str, float]) -> dict[str, bool]:
+  return {g: values[g.removeprefix("min_")] >= floor for g, floor in gates.items()}
+
+
 def judge(
   gates: Mapping[str, float], scores: Mapping[str, Any]
 ) -> tuple[list[str], bool]:
   """A line for each floor, and whether all are met."""
   values = {
-    "min_clean": scores["clean"],
-    "min_transfer": min((scores["transfer"] or {}).values(), default=0.0),
-    "min_white_box": scores["white_box"]["worst_case"],
+    "clean": scores["clean"],
+    "transfer": min((scores["transfer"] or {}).values(), default=0.0),
+    "white_box": scores["white_box"]["worst_case"],
   }
-  met = {gate: values[gate] >= floor for gate, floor in gates.items()}
+  verdicts = met(gates, values)
   lines = [
     f"{'Passed' if ok else 'FAILED'} --{gate}={gates[gate]:g}: `{scores['model']}` "
-    f"scores {values[gate]:.4f}."
-    for gate, ok in met.items()
+    f"scores {values[gate.removeprefix('min_')]:.4f}."
+    for gate, ok in verdicts.items()
   ]
-  return lines, all(met.values())
+  return lines, all(verdicts.values())

@@ -12,16 +12,26 @@ from twinfuzz_jax.store import _workdir
 Flags = dict[str, Any]
 
 _OF_A_MODEL = ("mean", "std", "definition")
-_OF_AN_EVALUATION = ("attacks", "attack_args", "suite", "cases")
+_OF_AN_EVALUATION = ("attacks", "attack_args", "suite", "cases", *_settings.GATES)
 # A new value of the first makes inherited values of the others meaningless.
 _GOVERNS = {
   "dataset": ("test_dataset", "test_domain", "class_names", "layout"),
-  "model": (*_OF_A_MODEL, "resize", "vulnerable", "fine_tune"),
+  "model": (
+    *_OF_A_MODEL,
+    "resize",
+    "vulnerable",
+    "fine_tune",
+    "black_box",
+    "max_queries",
+  ),
   "norm": ("eps",),
   "fuzzer": ("fuzzer_args",),
   "hardener": ("hardener_args",),
   "seed_attack": ("seed_cases",),
   "seed_cases": ("seed_attack",),
+  "method": ("method_args",),
+  "select": ("method_args",),
+  "black_box": ("model", "max_queries"),
   "attacks": ("attack_args",),
 }
 
@@ -51,6 +61,14 @@ def _without(flags: Mapping[str, Any], names: Any) -> Flags:
   return {name: value for name, value in flags.items() if name not in names}
 
 
+def _needs_no_data(s: _settings.Settings) -> bool:
+  """Whether the cases can stand in for a data set, which need not fit the model."""
+  trained = s.model not in models.ARCHITECTURES and not s.fine_tune
+  return (
+    trained and s.method in ("deepgini", "random") and os.path.isfile(s.cases or "")
+  )
+
+
 def sort(
   command: str,
   given: Mapping[str, Any],
@@ -76,10 +94,16 @@ def sort(
   if shared.get("cases") == "none":
     local.add("cases")
   kept = _merge(inherited, _without(shared, {*local, *_settings.PASSING}))
-  # Cases named for retraining are not thereby to be scored on.
-  effective = _merge(_without(inherited, ["cases"] if scoring else []), shared)
+  # Cases named for retraining are not thereby to be scored on, nor are the floors of
+  # rounds a gate. Only `prioritize` can use a black box.
+  foreign = ["cases", *_settings.GATES] if scoring else []
+  effective = _merge(_without(inherited, foreign), shared)
+  if command != "prioritize":
+    effective = _without(effective, ("black_box", "max_queries"))
   effective.setdefault("suite", "standard" if scoring else "quick")
   typed = given if source is workdir else effective | visitor
+  if command == "prioritize" and _needs_no_data(_settings.Settings(effective)):
+    effective = {"dataset": effective["cases"], **effective}
   return Sorted(
     effective,
     visitor,

@@ -48,6 +48,8 @@ class Inputs:
         "With --vulnerable, --model must be the trained resistant twin. For a lone "
         "trained model, give it as --model."
       )
+    if s.black_box and (s.model not in models.ARCHITECTURES or s.vulnerable):
+      raise _errors.InputError("--black_box stands in place of --model. Give only one.")
     if s.fine_tune and s.model in models.ARCHITECTURES:
       raise _errors.InputError("--fine_tune needs a trained --model, such as hf:NAME.")
     if s.norm == "l2" and s.eps is None:
@@ -140,6 +142,17 @@ class Inputs:
       )
     fresh = models.create(s.model, shape, names, seed=s.seed)
     return fresh.replace(resize=data.Resize(s.resize or "crop"))
+
+  @property
+  def class_names(self) -> tuple[str, ...]:
+    if not self.settings.black_box:
+      return self.model.class_names
+    if not self.dataset.class_names:
+      raise _errors.InputError(
+        f"{self.settings.dataset} has no labels, so the black box's classes are not "
+        "known. List them in --class_names."
+      )
+    return self.dataset.class_names
 
   @functools.cached_property
   def vulnerable(self) -> models.Classifier | None:
@@ -288,8 +301,10 @@ class Inputs:
   def read_cases(self, path: str | pathlib.Path, *needed: str) -> _cases.StoredCases:
     cases = _cases.read(pathlib.Path(path), *needed)
     labels = np.zeros(0) if cases.split.labels is None else cases.split.labels
+    # A black box is known only through the data.
+    like = (self.dataset.train.image_shape, len(self.class_names))
     try:
-      _driver.check_inputs(self.model, cases.split.image_shape, labels)
+      _driver.check_like(*like, cases.split.image_shape, labels)
     except _errors.InputError as error:
       raise _errors.InputError(f"{path} does not fit the model. {error}") from error
     return cases

@@ -28,12 +28,16 @@ class Stage:
   run: Callable[[], dict[str, Any]]
   after: Sequence[str] = ()
   outputs: Sequence[str] = ()
+  due: Callable[[], bool] | None = None  # Asked at its turn; false leaves it out.
 
 
 class Job:
   """One command's view of its directory: the finished stages and the planned ones."""
 
-  def __init__(self, inputs: Inputs, workdir: _workdir.Workdir, command: str) -> None:
+  def __init__(
+    self, inputs: Inputs, workdir: _workdir.Workdir, source: pathlib.Path, command: str
+  ) -> None:
+    self.source = source  # That of --from, else the directory itself.
     self.inputs, self.settings, self.workdir = inputs, inputs.settings, workdir
     # A flagfile may name cases for a command that takes none.
     takes_cases = command in _settings.FLAGS["cases"].commands
@@ -56,6 +60,8 @@ class Job:
   @property
   def subject(self) -> str:
     """The name of the model under test."""
+    if self.settings.black_box:
+      return "black_box"
     if self.inputs.trains_twins or (self.settings.vulnerable and self.has(RESISTANT)):
       return RESISTANT
     return (

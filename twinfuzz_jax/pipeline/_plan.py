@@ -8,6 +8,9 @@ from twinfuzz_jax.pipeline import (
   _facts,
   _fuzzing_stages,
   _hardening_stage,
+  _ranking_stage,
+  _retraining_stages,
+  _round_stages,
   _scoring_stages,
   _training_stages,
 )
@@ -43,12 +46,16 @@ def plan(job: Job, command: str, visitor: Scored | None) -> list[dict[str, Any]]
     _training_stages.add_twins(job)
   if command in ("run", "fuzz"):
     _fuzzing_stages.add_fuzzing(job)
-  if command == "run":
-    _training_stages.add_retraining(job, RETRAINED)
-    _training_stages.add_retraining(job, CONTROL)
-  if command == "retrain":
+  if command in ("run", "retrain") and _round_stages.wanted(job):
+    _round_stages.add_rounds(job)
+  elif command == "run":
+    _retraining_stages.add_retraining(job, RETRAINED)
+    _retraining_stages.add_retraining(job, CONTROL)
+  elif command == "retrain":
     name = CONTROL if job.settings.cases == "none" else RETRAINED
-    _training_stages.add_retraining(job, name)
+    _retraining_stages.add_retraining(job, name)
+  if command == "prioritize":
+    _ranking_stage.add_ranking(job)
   if command == "harden" or (command == "run" and job.settings.harden):
     _hardening_stage.add_hardening(job)
   if command not in ("run", "evaluate"):
@@ -114,7 +121,9 @@ def warn_if_near_chance(job: Job, visitor: Scored | None) -> None:
     "--vulnerable": inputs.vulnerable,
   }
   for flag, model in given.items():
-    if model is None or not inputs.labelled:
+    if (
+      model is None or not inputs.labelled or job.settings.dataset == job.settings.cases
+    ):
       continue
     size = min(max(_PROBE_MULTIPLY_ADDS // max(model.multiply_adds, 1), 8), 256)
     part = inputs.dataset.train.first(size)

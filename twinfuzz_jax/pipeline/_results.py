@@ -116,7 +116,7 @@ def _warnings(records: dict[str, Any], scores: dict[str, Any]) -> list[str]:
   if HARDENED in records and records[HARDENED].result["collapsed"]:
     found.append(
       "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
-      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 2}'."""
+      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 3}'."""
     )
   return found
 
@@ -148,7 +148,7 @@ def assemble(job: Job) -> dict[str, Any]:
     "commands": workdir.commands,
     "data": {
       "image_shape": dataset.train.image_shape,
-      "class_names": inputs.model.class_names,
+      "class_names": inputs.class_names,
       "labelled": inputs.labelled,
       "train": len(inputs.stored_split("train")),
       "validation": len(inputs.validation),
@@ -158,6 +158,7 @@ def assemble(job: Job) -> dict[str, Any]:
     "subject": job.subject,
     "saved_models": {name: records[name].result for name in MODELS if name in records},
     "fuzz": fuzz,
+    "ranking": records["ranking"].result if "ranking" in records else None,
     "models": scores,
     "gain_over_control": _gain(job, latest),
     "evaluations": [_scores(job, about) for about in made],

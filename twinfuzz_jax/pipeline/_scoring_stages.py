@@ -148,7 +148,7 @@ def _on_cases(job: Job, scored: Scored) -> dict[str, Any]:
   return {"correct": int(right.sum()), "size": len(right), "file": job.settings.cases}
 
 
-def _split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
+def split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   """A lone split is scored whole only by models that never learnt from it here."""
   s, dataset = job.settings, job.inputs.dataset
   paths = [s.model, s.vulnerable, *(each.path for each in scored)]
@@ -160,7 +160,7 @@ def _split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   trained = any(job.has(name) and not job.given(name) for name in MODELS)
   if dataset.whole is None or dataset.whole.source in learnt:
     return "test"
-  if trained or command != "evaluate":
+  if trained or command not in ("evaluate", "prioritize"):
     return "test"
   if learnt:
     job.inputs.warnings.append(
@@ -175,7 +175,7 @@ def add_scoring(
 ) -> list[dict[str, Any]]:
   """Plans the scores; returns for each model the names of the stages that hold them."""
   inputs, s = job.inputs, job.settings
-  split = _split_name(job, scored, command)
+  split = split_name(job, scored, command)
   suite = ",".join(s.attacks) if s.attacks else s.suite
   every = _facts.of_attacks([*inputs.suite.transfer, *inputs.suite.white_box])
   tag = f"{'attacks-' + _facts.hashed(every)['sha256'] if s.attacks else suite}-{split}"

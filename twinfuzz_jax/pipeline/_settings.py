@@ -14,16 +14,17 @@ COMMANDS = {
   "retrain": "Fine-tune on cases; --cases=none trains the control.",
   "harden": "Train on mutants of the live model, until it withstands fresh attacks.",
   "evaluate": "Score a model, or all of a work directory's.",
+  "prioritize": "Rank inputs, likely faults first, without reading their labels.",
 }
 _ALL = tuple(COMMANDS)
-_TRAINING = ("run", "train", "fuzz", "retrain", "harden")
+_TRAINING = ("run", "train", "fuzz", "retrain", "harden", "prioritize")
 _FUZZING = ("run", "fuzz")
 _RETRAINING = ("run", "retrain")
 _HARDENING = ("run", "harden")
 _SCORING = ("run", "evaluate")
 GATES = ("min_clean", "min_transfer", "min_white_box")
 # These steer one command, and no later one inherits them.
-PASSING = ("workdir", "from", "quiet", "chunk_size", *GATES)
+PASSING = ("workdir", "from", "quiet", "chunk_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +136,7 @@ FLAGS = {
 
   "harden": Flag(True, None, ("run",),
     "Skip hardening.", everyday=True),
-  "harden_epochs": Flag(30, v.whole(1), _HARDENING,
+  "harden_epochs": Flag(24, v.whole(1), _HARDENING,
     "Epochs of hardening.", everyday=True),
   "harden_learning_rate": Flag(None, v.number(0), _HARDENING,
     "Default: --learning_rate if given; else the hardener's own for built-in "
@@ -145,13 +146,28 @@ FLAGS = {
   "hardener_args": Flag({}, v.keywords, _HARDENING,
     "JSON keywords for the hardener's factory."),
 
-  "cases": Flag(None, v.name_or_path("none"), ("retrain", "evaluate"),
-    "A cases.npz to retrain on (default: the directory's own; none for the control), "
-    "or to score on as well.", everyday=True),
+  "cases": Flag(None, v.name_or_path("none"), ("retrain", "evaluate", "prioritize"),
+    "A cases.npz to retrain on (none for the control), to score on as well, or to "
+    "rank. Default: the directory's own; else prioritize ranks the test images.",
+    everyday=True),
   "select_size": Flag(None, v.count_or_share, _RETRAINING,
     "Retrain on only so many of the cases: a count, or a fraction such as 0.5."),
-  "select": Flag("random", v.name_or_path("random"), _RETRAINING,
-    "Which ones: random, or the first of a ranking.csv."),
+  "select": Flag("random", v.name_or_csv, _RETRAINING,
+    "Which ones: the first by be_st, km_st, fol, loss, any --method of prioritize, "
+    "module:function, or a ranking.csv."),
+  "rounds": Flag(1, v.whole(1, 100), ("run",),
+    "Fuzz the latest model and retrain up to so many times. It stops once every "
+    "--min_ floor holds on the validation share."),
+
+  "method": Flag("lbt", str, ("prioritize",),
+    "lbt, deepgini, dsa, lsa, coverage, random or module:function.", everyday=True),
+  "method_args": Flag({}, v.keywords, (*_RETRAINING, "prioritize"),
+    "JSON keywords for --method, or for --select."),
+  "black_box": Flag(None, v.reference, ("prioritize",),
+    "In place of --model: a module:function from NumPy images to class indices.",
+    everyday=True),
+  "max_queries": Flag(None, v.whole(1), ("prioritize",),
+    "The most images that the black box is asked about.", everyday=True),
 
   "suite": Flag(None, v.choice("quick", "standard"), _SCORING,
     "quick is the worst of two PGD-20 attacks; standard of APGD-CE, targeted APGD and "
@@ -165,8 +181,9 @@ FLAGS = {
     "Test images to attack. Default: 1000, or fewer for a costly model.",
     everyday=True),
   **{
-    f"min_{name}": Flag(None, v.number(0, 1), ("evaluate",),
-      f"Exit with 1 if {what} is below this fraction.")
+    f"min_{name}": Flag(None, v.number(0, 1), _SCORING,
+      f"The floor of {what}, as a fraction. Below it, evaluate exits with 1 and run "
+      "takes another of its --rounds.")
     for name, what in (
       ("clean", "clean accuracy"),
       ("transfer", "transfer accuracy under any attack"),

@@ -1,25 +1,21 @@
-"""The stages that make models: the twins, the retrained model and its control."""
+"""The stages that make models: the twins, and what others share."""
 
 from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, _progress, data, repair, training
-from twinfuzz_jax.pipeline import _facts
+from twinfuzz_jax import _errors, _files, data, training
 from twinfuzz_jax.pipeline._job import (
-  CONTROL,
   RESISTANT,
-  RETRAINED,
   VULNERABLE,
   Job,
   Stage,
 )
-from twinfuzz_jax.selection import _order
-from twinfuzz_jax.store import _cases, _workdir
+from twinfuzz_jax.store import _cases
 from twinfuzz_jax.training import _loop
 
-_RECIPE = ("learning_rate", "train_batch_size", "augment")
-_EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
+RECIPE = ("learning_rate", "train_batch_size", "augment")
+EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 
 
 def _check_training(job: Job) -> None:
@@ -27,7 +23,9 @@ def _check_training(job: Job) -> None:
   job.inputs.recipe(1)
 
 
-def add_model(job: Job, name: str, key: Any, run: Any, *after: str) -> None:
+def add_model(
+  job: Job, name: str, key: Any, run: Any, *after: str, due: Any = None
+) -> None:
   """Plans the stage that trains a model by `run`, or else copies the user's."""
   title, rescued = f"Training the {name} model", f"{name}_last_good"
 
@@ -50,10 +48,10 @@ def add_model(job: Job, name: str, key: Any, run: Any, *after: str) -> None:
     )
   else:
     outputs = [f"models/{name}", f"models/{rescued}"]
-    job.add(Stage(name, title, key, train, after, outputs))
+    job.add(Stage(name, title, key, train, after, outputs, due))
 
 
-def _add_examples(job: Job) -> None:
+def add_examples(job: Job) -> None:
   inputs, s = job.inputs, job.settings
 
   def run() -> dict[str, Any]:
@@ -71,10 +69,10 @@ def _add_examples(job: Job) -> None:
 
   key = job.facts.key("vulnerable", "eps", "norm", "adversarial_fraction")
   title = "Crafting FGSM and PGD examples"
-  job.add(Stage(_EXAMPLES, title, key, run, [VULNERABLE], [_EXAMPLES_FILE]))
+  job.add(Stage(EXAMPLES, title, key, run, [VULNERABLE], [_EXAMPLES_FILE]))
 
 
-def _training_data(job: Job, with_examples: bool) -> list[data.Split]:
+def training_data(job: Job, with_examples: bool) -> list[data.Split]:
   examples = [_cases.read(job.path(_EXAMPLES_FILE)).split] if with_examples else []
   return [job.inputs.split("train"), *examples]
 
@@ -89,7 +87,7 @@ def add_twins(job: Job) -> None:
     return {"trained": True}
 
   def resistant() -> dict[str, Any]:
-    splits, recipe = _training_data(job, True), inputs.recipe(s.epochs)
+    splits, recipe = training_data(job, True), inputs.recipe(s.epochs)
     job.save(RESISTANT, training.train(job.model(VULNERABLE), splits, recipe))
     return {"trained": True}
 
@@ -99,13 +97,13 @@ def add_twins(job: Job) -> None:
     add_model(job, RESISTANT, copied, None)
     return
   _check_training(job)
-  trained = job.facts.key("vulnerable", "fine_tune", "epochs", *_RECIPE)
+  trained = job.facts.key("vulnerable", "fine_tune", "epochs", *RECIPE)
   if inputs.trains_twins:
     add_model(job, VULNERABLE, trained, vulnerable)
   else:
     add_model(job, VULNERABLE, copied, None)
-  _add_examples(job)
-  add_model(job, RESISTANT, trained, resistant, VULNERABLE, _EXAMPLES)
+  add_examples(job)
+  add_model(job, RESISTANT, trained, resistant, VULNERABLE, EXAMPLES)
 
 
 def add_start(job: Job) -> str:
@@ -114,74 +112,3 @@ def add_start(job: Job) -> str:
   if job.inputs.trains_twins or job.settings.vulnerable or job.has(RESISTANT):
     add_twins(job)
   return RESISTANT if job.has(RESISTANT) else job.subject
-
-
-def scored_split_error(source: object) -> _errors.InputError:
-  return _errors.InputError(
-    f"The cases of {source} come from the test split, and training on them would "
-    "falsify every score. Fuzz with --seed_split=train."
-  )
-
-
-def _chosen(job: Job, cases: _cases.StoredCases) -> data.Split:
-  """The cases to train on: the selection, less any from the validation share."""
-  inputs, s, count = job.inputs, job.settings, len(cases.split)
-  scored = inputs.dataset.test
-  if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
-    scored = data.Split(scored.stored, np.arange(len(scored.stored.pixels)), None)
-  # Public sets hold a few images twice; a training image is never held out.
-  foreign = cases.rows_in(inputs.stored_split("train")) < 0
-  # Bare indices tell the splits apart only where there is one stored split.
-  comparable = cases.origin_hashes is not None or inputs.dataset.whole is not None
-  if comparable and foreign.any() and (foreign & cases.made_from(scored)).any():
-    raise scored_split_error(cases.path)
-  rows = np.arange(count)
-  if s.select_size is not None or _order.is_ranking(s.select):
-    rows = _order.order(s.select, count, s.seed)
-  rows = rows[~(foreign & cases.made_from(inputs.validation))[rows]]
-  size = s.select_size
-  return cases.split[rows[: round(size * count) if isinstance(size, float) else size]]
-
-
-def add_retraining(job: Job, name: str) -> None:
-  """Fine-tunes on cases (RETRAINED), or on none (CONTROL)."""
-  inputs, s = job.inputs, job.settings
-  if (start := add_start(job)) == RESISTANT:
-    _add_examples(job)
-  names, after = ["vulnerable", "retrain_epochs", *_RECIPE], [start, _EXAMPLES]
-  own: dict[str, Any] = {"start": start}
-  given = name == RETRAINED and job.cases_given
-  if name == RETRAINED:
-    names += ["select", "select_size"]
-    own["cases"] = _facts.hashed(inputs.cases.fingerprint()) if given else None
-    if not _order.is_ranking(s.select):
-      _order.order(s.select, 0, 0)
-    if given:
-      _chosen(job, inputs.cases)
-      if inputs.cases.origin_hashes is None:
-        inputs.warnings.append(
-          f"{s.cases} has no `origin_hashes`, so it cannot be checked that its cases "
-          "were not made from test images."
-        )
-    elif not job.has("fuzz"):
-      raise _errors.InputError(
-        "There are no cases to retrain on. Run `twinfuzz fuzz` in this --workdir "
-        "first, or give --cases (none for the control)."
-      )
-    elif s.seed_split == "test":
-      raise scored_split_error("--seed_split=test")
-    else:
-      after.append("fuzz")
-
-  def run() -> dict[str, Any]:
-    cases = None
-    if name != CONTROL:
-      found = inputs.cases if given else inputs.read_cases(job.path(_workdir.CASES))
-      cases = _chosen(job, found)
-      _progress.log.info("  on %d of %d cases", len(cases), len(found.split))
-    splits = _training_data(job, start == RESISTANT)
-    recipe = inputs.recipe(s.retrain_epochs)
-    job.save(name, repair.retrain(job.model(start), splits, cases, recipe))
-    return {"trained": True, "start": start, "cases": len(cases or ())}
-
-  add_model(job, name, job.facts.key(*names, **own), run, *after)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, _plugins
 
 
 def number(low: float = -math.inf, high: float = math.inf) -> Callable[[str], float]:
@@ -103,6 +103,16 @@ def name_or_path(*reserved: str) -> Callable[[str], str]:
     return path(text) if text not in reserved and os.path.exists(path(text)) else text
 
   return parse
+
+
+def name_or_csv(text: str) -> str:
+  return path(text) if text.lower().endswith(".csv") else text
+
+
+def reference(text: str) -> str:
+  if not _plugins.is_reference(text):
+    raise ValueError("Give module:function.")
+  return text
 
 
 def show(value: Any) -> str:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from twinfuzz_jax import _files, _progress, data, evaluation, kernels, models, training
@@ -12,7 +11,7 @@ from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.repair import _harden_step, _hardeners
 from twinfuzz_jax.training import _loop, _schedule, _steps
 
-EPOCHS, BATCH_SIZE = 30, 128
+EPOCHS, BATCH_SIZE = 24, 128
 _CHECKS = 8
 _TIE = 0.02  # Validation is a small sample, so a later checkpoint wins this near a tie.
 
@@ -81,32 +80,28 @@ def states(
   chunk_size = recipe.chunk_size or best.chunk_size
   sample = validation.first(_scores.default_attack_size(best, None))
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
-  lag = [jax.device_get(best.params)]
 
   def advance(state: _steps.State, call: _schedule.Call) -> tuple[_steps.State, Any]:
     grown = np.minimum((call.numbers + 1) / max(hardener.ramp * schedule.total, 1), 1)
     eps = (hardener.overshoot * budget.eps * grown).astype(np.float32)
-    state, loss, moved, l = _harden_step.steps(
+    state, loss, moved = _harden_step.steps(
       state,
       call,
       *_loop.gather([train], call.rows),
       None if offsets is None else offsets[call.rows],
       kernels.Budget(eps, budget.norm),
-      lag[0],
       hardener=hardener,
       augment=tuple(recipe.augment),
       chunk_size=chunk_size,
     )
-    lag[0] = jax.device_get(l)
     if offsets is not None:
       real = call.weights[: call.taken] > 0
       offsets[call.rows[: call.taken][real]] = np.asarray(moved)[: call.taken][real]
     return state, loss
 
-  for state in _loop.follow(schedule, progress.training, advance, "hardening"):
+  names = ("hardening", "harden_learning_rate")
+  for state in _loop.follow(schedule, progress.training, advance, *names):
     slot, live = _CHECKS * state.done // schedule.total - 1, state.classifier
-    if hardener.average and hardener.agree == 1:
-      live = live.replace(params=lag[0])
     if not len(sample):
       best = live
     elif slot >= 0 and np.isnan(checks[slot, 0]):
@@ -148,7 +143,7 @@ def harden(
     validation: Images that it is not trained on, which choose the checkpoint.
     budget: The ball that it should withstand.
     hardener: By default `corpus()`.
-    recipe: By default 30 epochs in batches of 128, at the hardener's rate.
+    recipe: By default 24 epochs in batches of 128, at the hardener's rate.
   """
   hardener = hardener or _hardeners.corpus()
   recipe = recipe or training.Recipe(

@@ -24,8 +24,6 @@ def _visit(
   origin, put_back = jax.vjp(view, image)
   if hardener.restart is None:
     offset = offset.astype(image.dtype)
-    if hardener.stale:
-      offset = jnp.where(jax.random.uniform(start_key) < hardener.stale, 0, offset)
     start = kernels.mutate(origin, view(offset), budget.eps, origin, budget)
   else:
     near = kernels.Budget(hardener.restart * budget.eps, budget.norm)
@@ -38,13 +36,6 @@ def _visit(
     return origin, mutant, None
   # A crop or flip only selects pixels, so its transpose puts each back in its place.
   change = _budget.finite((mutant - origin) / budget.eps) - view(offset)
-  if hardener.energy:
-    return (
-      origin,
-      mutant,
-      (offset + put_back(change)[0]).astype(jnp.float16),
-      kernels.margin(seed.logits, label),
-    )
   return origin, mutant, (offset + put_back(change)[0]).astype(jnp.float16)
 
 
@@ -56,7 +47,6 @@ def steps(
   labels: jax.Array,
   offsets: jax.Array | None,
   budgets: kernels.Budget,
-  lag: Any,
   *,
   hardener: Hardener,
   augment: tuple[str, ...],
@@ -71,9 +61,9 @@ def steps(
     return hardener.loss(logits[:, 0], logits[:, 1], labels)
 
   def one(i: jax.Array, carry: Any) -> Any:
-    (state, total, offsets, lag), (keys, key) = carry, _steps.keys_of(call, i)
+    (state, total, offsets), (keys, key) = carry, _steps.keys_of(call, i)
     budget, *rows = jax.tree.map(lambda a: a[i], (budgets, images, labels, offsets))
-    origins, mutants, moved, *m = _chunks.map_rows(
+    origins, mutants, moved = _chunks.map_rows(
       functools.partial(_visit, hardener, augment),
       Context(state.classifier, budget),
       (*rows, keys),
@@ -81,39 +71,11 @@ def steps(
       chunk_size,
       devices,
     )
-    if hardener.energy:
-      near = jnp.argsort(abs(m[0]))[: size // 4]
-      _, mm, mo, _ = _chunks.map_rows(
-        functools.partial(_visit, hardener, augment),
-        Context(state.classifier, budget),
-        (rows[0][near], rows[1][near], moved[near], keys[near]),
-        jnp.ones(size // 4, bool),
-        chunk_size,
-        devices,
-      )
-      mutants, moved = mutants.at[near].set(mm), moved.at[near].set(mo)
-    w = call.weights[i]
-    if hardener.agree != 1:
-      same = _chunks.map_rows(
-        lambda ms, x: ms[0](x).argmax() == ms[1](x).argmax(),
-        (state.classifier, state.classifier.replace(params=lag)),
-        mutants,
-        jnp.ones(size, bool),
-        chunk_size,
-        devices,
-      )
-      w = w * jnp.where(same, 1, hardener.agree)
     views = jnp.stack([origins, mutants] if hardener.loss else [mutants], 1)
-    batch = _steps.Batch(views, labels[i], w)
+    batch = _steps.Batch(views, labels[i], call.weights[i])
     loss = with_origins if hardener.loss else _steps.cross_entropy
     state, value = _steps.update(state, batch, call.rates[i], key, chunk_size, loss)
-    if hardener.average:
-      lag = jax.tree.map(
-        lambda a, b: hardener.average * a + (1 - hardener.average) * b,
-        lag,
-        state.classifier.params,
-      )
     offsets = jax.tree.map(lambda old, new: old.at[i].set(new), offsets, moved)
-    return state, total + value, offsets, lag
+    return state, total + value, offsets
 
-  return jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(()), offsets, lag))
+  return jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(()), offsets))

@@ -15,8 +15,8 @@ from twinfuzz_jax.fuzzing import Observation
 class Hardener:
   """How a training image becomes a mutant, and what is learnt from that."""
 
-  # Any fuzzer's. It sees the live model, the true label as `target`, and the
-  # origin's logits as `seed_state`.
+  # It sees the live model, the true label as `target`, and the origin's logits as
+  # `seed_state`; nothing is prepared for it.
   mutator: fuzzing.Mutator
   _: dataclasses.KW_ONLY
   # None goes on from the image's last mutant. A number starts each visit afresh, at
@@ -25,13 +25,9 @@ class Hardener:
   # (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
   # cross-entropy.
   loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
-  ramp: float = 0.25  # The share of training over which eps grows from zero.
+  ramp: float = 0.1  # The share of training over which eps grows from zero.
   overshoot: float = 1.0  # Trains at this multiple of eps.
-  learning_rate: float = 4e-3  # The default peak rate for built-in architectures.
-  stale: float = 0.0
-  average: float = 0.0
-  agree: float = 1.0
-  energy: float = 0.0
+  learning_rate: float = 1.6e-2  # The default peak rate for built-in architectures.
 
   def __post_init__(self) -> None:
     _errors.check_number("ramp", self.ramp, 0, 1)
@@ -40,21 +36,28 @@ class Hardener:
 
 def corpus(
   *,
-  beta: float = 0.0,
-  steps: int = 1,
+  beta: float = 1.0,
+  steps: int = 2,
   step_size: float = 0.5,
-  jitter: float = 0.0,
-  fol: float = 0.0,
-  **rest: Any,
+  ramp: float = 0.1,
+  overshoot: float = 1.15,
 ) -> Hardener:
-  """Keeps a mutant of each image, and moves it further up LIB at every visit."""
+  """Keeps a mutant of each image, and moves it further up LIB at every visit.
+
+  Args:
+    beta: The weight of the entropy in LIB. More favours clean accuracy.
+    steps: The mutations in one visit. One is faster, but at a large eps it teaches
+      the model to mask its gradients.
+    step_size: Of each, as a share of eps.
+    ramp: As in `Hardener`.
+    overshoot: Likewise.
+  """
 
   def objective(seen: Observation) -> jax.Array:
-    return kernels.lib(seen.logits, seen.target, beta) + (fol * seen.fol if fol else 0)
+    return kernels.lib(seen.logits, seen.target, beta)
 
-  return Hardener(
-    fuzzing.ascend(objective, steps=steps, step_size=step_size, jitter=jitter), **rest
-  )
+  mutator = fuzzing.ascend(objective, steps=steps, step_size=step_size, jitter=0)
+  return Hardener(mutator, ramp=ramp, overshoot=overshoot, learning_rate=1.2e-2)
 
 
 def _cross_entropy(seen: Observation) -> jax.Array:
@@ -65,13 +68,13 @@ def pgd(*, steps: int = 10) -> Hardener:
   """Adversarial training (Madry et al., 2018)."""
   size = 2.5 / max(steps, 1)
   mutator = fuzzing.ascend(_cross_entropy, steps=steps, step_size=size, jitter=0)
-  return Hardener(mutator, restart=1.0)
+  return Hardener(mutator, restart=1.0, learning_rate=3.2e-2)
 
 
 def fast_fgsm(*, step_size: float = 1.25) -> Hardener:
   """One long step from a uniform start (Wong et al., 2020)."""
   mutator = fuzzing.ascend(_cross_entropy, steps=1, step_size=step_size, jitter=0)
-  return Hardener(mutator, restart=1.0)
+  return Hardener(mutator, restart=1.0, learning_rate=3.2e-2)
 
 
 def _divergence(clean: jax.Array, moved: jax.Array) -> jax.Array:

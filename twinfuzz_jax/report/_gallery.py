@@ -51,7 +51,7 @@ class Picker:
     return self._kept | {"clean": clean, "sources": np.array(sources, str)}
 
 
-def _picture(image: np.ndarray, caption: str) -> Markup:
+def picture(image: np.ndarray, caption: str) -> Markup:
   levels = np.round(np.clip(image, 0, 1) * 255).astype(np.uint8)
   encoded = io.BytesIO()
   Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels).save(
@@ -79,11 +79,9 @@ def render(
     if not certain:
       title.insert(0, "presumably ")
     pictures = (
-      _picture(find["clean"], "origin"),
-      _picture(find["images"], "find"),
-      _picture(
-        0.5 + gain * difference, f"difference \N{MULTIPLICATION SIGN}{gain:.2g}"
-      ),
+      picture(find["clean"], "origin"),
+      picture(find["images"], "find"),
+      picture(0.5 + gain * difference, f"difference \N{MULTIPLICATION SIGN}{gain:.2g}"),
     )
     facts = (
       f"{find['sources']}, distance {find['distance']:.3g}, SSIM {find['ssim']:.2f}"

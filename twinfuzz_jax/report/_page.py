@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax.report import _gallery, _plots, _robustness, _text
+from twinfuzz_jax.report import _gallery, _plots, _ranking, _robustness, _text
 from twinfuzz_jax.report._html import Markup, bar, note, prose, section, table, tag
 from twinfuzz_jax.report._text import Results, percent
 
@@ -224,10 +224,14 @@ def _repeat(results: Results) -> Markup:
   )
 
 
-def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
+def render(
+  results: Results,
+  finds: Mapping[str, np.ndarray] | None,
+  top: Mapping[str, np.ndarray] | None,
+) -> str:
   config = results["config"]
   visitor = results["models"].get("model", {}).get("path")
-  names = (visitor or config["model"], config["dataset"])
+  names = (visitor or config["black_box"] or config["model"], config["dataset"])
   model, dataset = (pathlib.PurePath(name).name for name in names)
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
@@ -253,6 +257,7 @@ def render(results: Results, finds: Mapping[str, np.ndarray] | None) -> str:
     (tag("p", prose(text), class_="warning") for text in results["warnings"]),
     _scores(results),
     _robustness.sections(results),
+    _ranking.sections(results, top),
     _fuzzing(results, finds),
     _repeat(results),
   )

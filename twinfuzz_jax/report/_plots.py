@@ -42,6 +42,8 @@ def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> 
   """Lines on axes that start at zero; with `zoom`, where the values do."""
   xs, ys = ([v for pair in series.values() for v in pair[axis]] for axis in (0, 1))
   across = _ticks(0, max(xs))
+  if all(isinstance(x, int) for x in xs) and across[1] < 1:
+    across = list(range(max(int(max(xs)), 1) + 1))
   up = _ticks(min(ys) if zoom else min(0, *ys), max(ys))
 
   def px(value: float) -> str:

@@ -1,4 +1,4 @@
-"""The page's sections on how robustness falls, and on hardening."""
+"""The page's sections on how robustness falls, on rounds, and on hardening."""
 
 from twinfuzz_jax.report import _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
@@ -67,6 +67,35 @@ def _hardening(results: Results) -> Markup | None:
   )
 
 
+def _rounds(results: Results) -> list[Markup]:
+  if not (rounds := results["saved_models"].get("retrained", {}).get("rounds")):
+    return []
+  scores = {
+    key.replace("_", "-"): (range(len(rounds)), [100 * each[key] for each in rounds])
+    for key in ("clean", "transfer", "white_box")
+  }
+  label = f"validation {_text.measure(results)}, %"
+  parts = [
+    section(
+      "Scores by round",
+      _plots.lines(scores, "round", label),
+      note(f"{_text.rounds(results)} Transfer is that of the worst attack."),
+    )
+  ]
+  spread = {
+    f"round {i}": (fol, [100 * j / (len(fol) - 1) for j in range(len(fol))])
+    for i, each in enumerate(rounds)
+    if (fol := each.get("fol"))
+  }
+  if spread:
+    plot = _plots.lines(spread, "FOL", "cases at or below it, %")
+    about = note("Of each round's cases, on the model that it began with.")
+    parts.append(section("FOL by round", plot, about))
+  return parts
+
+
 def sections(results: Results) -> Markup:
   parts = (_by_eps, _broken, _worst_classes) if results["models"] else ()
-  return tag("div", (part(results) for part in (*parts, _hardening)), class_="pair")
+  return tag(
+    "div", (part(results) for part in (*parts, _rounds, _hardening)), class_="pair"
+  )

@@ -96,10 +96,10 @@ def _finds(results: Results) -> str:
     line += f" They change its prediction on {fuzz['origins_broken']:,} images."
   if not fuzz["bounded"]:
     line += (
-      f" This fuzzer is not held to eps: its cases lie {fuzz['mean_distance']:.3g} from "
-      f"their origins on average and up to {fuzz['max_distance']:.3g}, with a mean SSIM "
-      f"of {fuzz['mean_ssim']:.2f}. They inherit their origins' labels, which may no "
-      "longer be true, so look at them before you count them as faults."
+      f" This fuzzer is not held to eps: its cases lie {fuzz['mean_distance']:.3g} "
+      f"from their origins on average and up to {fuzz['max_distance']:.3g}, with a "
+      f"mean SSIM of {fuzz['mean_ssim']:.2f}. They inherit their origins' labels, "
+      "which may no longer be true, so look at them before you count them as faults."
     )
   if fuzz["seeds"] < _FEW_SEEDS * fuzz["candidates"]:
     losses = _losses(fuzz, "candidates", fuzz["seeds"])
@@ -128,6 +128,39 @@ def hardening(results: Results) -> str:
     f"Hardening kept the weights after {kept['epochs']:.3g} of {last['epochs']:.3g} "
     f"epochs. On the validation share they score {percent(kept['clean'])} clean and "
     f"{percent(kept['white_box'])} white-box under `quick`."
+  )
+
+
+def rounds(results: Results) -> str:
+  made = results["saved_models"]["retrained"]
+  count, last = len(made["rounds"]) - 1, made["rounds"][-1]
+  floors = " and ".join(f"--{name}={floor:g}" for name, floor in made["floors"].items())
+  outcome = {
+    None: f"Retraining took all {count} rounds, with no floor to stop at.",
+    True: f"Round {count} met {floors}, so the rounds stopped there.",
+    False: f"The rounds ran out after {count}, without meeting {floors}.",
+  }
+  return (
+    f"{outcome[made['met']]} On the validation share, that model scores "
+    f"{percent(last['clean'])} clean, {percent(last['transfer'])} transfer and "
+    f"{percent(last['white_box'])} white-box."
+  )
+
+
+def _ranking(ranking: Results) -> str:
+  line = f"`{ranking['method']}` ranked {ranking['inputs']:,} inputs"
+  if ranking["queries"] is not None:
+    line += f", with {ranking['queries']:,} queries"
+  if not (found := ranking["metrics"]):
+    return f"{line}. They have no labels, so the ranking is not scored."
+  if found["note"]:
+    return f"{line}. {found['note']}"
+  ours, best, chance = (found[name] for name in ("ranking", "ceiling", "random"))
+  return (
+    f"{line}, of which {percent(found['fault_share'])} are faults. RAUC is "
+    f"{ours['rauc']:.3f} (random order {chance['rauc']:.3f}, ceiling 1) and APFD "
+    f"{ours['apfd']:.3f} (random order {chance['apfd']:.3f}, "
+    f"ceiling {best['apfd']:.3f})."
   )
 
 
@@ -168,8 +201,12 @@ def _gain(results: Results) -> str:
 def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
   lines = [_headline(results)] if results["models"] else []
+  if results["ranking"]:
+    lines.append(_ranking(results["ranking"]))
   if results["fuzz"]:
     lines.append(_finds(results))
+  if "rounds" in results["saved_models"].get("retrained", {}):
+    lines.append(rounds(results))
   if results["gain_over_control"]:
     lines.append(_gain(results))
   if "hardened" in results["saved_models"].keys() - results["models"].keys():
@@ -179,7 +216,7 @@ def verdict(results: Results) -> list[str]:
       f"Saved under models/ and not yet scored: {', '.join(unscored)}. `twinfuzz "
       "evaluate` with this --workdir scores them."
     )
-  if not results["data"]["labelled"]:
+  if not results["data"]["labelled"] and (results["models"] or results["fuzz"]):
     lines.append(
       "The images have no labels. The subject's predictions on the clean images stand "
       "in, so the scores measure consistency with those."

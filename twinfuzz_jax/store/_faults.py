@@ -1,13 +1,13 @@
 """`faults.csv`: a row for each case that the subject gets wrong."""
 
 import contextlib
-import csv
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from twinfuzz_jax import _files, fuzzing
+from twinfuzz_jax import fuzzing
+from twinfuzz_jax.store import _tables
 
 _HEADER = (
   "case",
@@ -20,24 +20,14 @@ _HEADER = (
 )
 
 
-def as_text(value: str) -> str:
-  """Keeps a spreadsheet from running a name as a formula."""
-  return f"'{value}" if value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
-
-
 @contextlib.contextmanager
 def writer(
   path: pathlib.Path, class_names: Sequence[str], files: Sequence[str] | None
 ) -> Iterator[Callable[[fuzzing.Cases], None]]:
   """Yields a function to call with each step's cases, in order."""
-  names = np.array([as_text(name) for name in class_names], object)
+  names = np.array([_tables.as_text(name) for name in class_names], object)
   written = 0
-  with (
-    _files.atomic(path) as partial,
-    partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-  ):
-    table = csv.writer(file)
-    table.writerow(_HEADER)
+  with _tables.writer(path, _HEADER) as table:
 
     def append(cases: fuzzing.Cases) -> None:
       nonlocal written
@@ -45,7 +35,7 @@ def writer(
       origins = cases.origins[rows].tolist()
       columns = (
         (written + rows).tolist(),
-        origins if files is None else [as_text(files[i]) for i in origins],
+        origins if files is None else [_tables.as_text(files[i]) for i in origins],
         names[cases.labels[rows]],
         names[cases.predictions[rows]],
         *(

@@ -13,8 +13,9 @@ FORMAT_VERSION = 1
 MANIFEST = "stages.json"
 RESULTS, FLAGS, REPORT = "results.json", "flags.cfg", "report.html"
 CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
+RANKING = "ranking.csv"
 # No stage reads these, so users may save them again or delete them.
-_FOR_PEOPLE = (FAULTS, PICTURES)
+_FOR_PEOPLE = (FAULTS, PICTURES, RANKING)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,6 +52,7 @@ def follow(
   state: _steps.State,
   advance: Callable[[_steps.State, _schedule.Call], tuple[_steps.State, jax.Array]],
   description: str,
+  flag: str = "learning_rate",
 ) -> Iterator[_steps.State]:
   """Yields the state after each of the schedule's remaining calls."""
   # From the host each time: a changed placement would compile again.
@@ -65,7 +66,7 @@ def follow(
         raise DivergedError(
           f"The loss or the weights stopped being finite in epoch "
           f"{state.done // schedule.per_epoch + 1}. The likely cause is too high a "
-          f"--learning_rate ({schedule.recipe.learning_rate:g}).",
+          f"--{flag} ({schedule.recipe.learning_rate:g}).",
           on_device(good),
         )
       good, state = state.classifier, new  # Those weights have given a finite loss.

@@ -1,0 +1,78 @@
+"""Which of a file's cases a model is retrained on."""
+
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import _errors, _plugins, data, models, selection
+from twinfuzz_jax.pipeline import _facts
+from twinfuzz_jax.pipeline._job import Job
+from twinfuzz_jax.selection import _names
+from twinfuzz_jax.store import _cases, _ranking
+
+
+def scored_split_error(source: object) -> _errors.InputError:
+  return _errors.InputError(
+    f"The cases of {source} come from the test split, and training on them would "
+    "falsify every score. Fuzz with --seed_split=train."
+  )
+
+
+def trainable(job: Job, cases: _cases.StoredCases) -> np.ndarray:
+  """`[N]`: false for cases from the validation share. Refuses any from the test's."""
+  inputs, scored = job.inputs, job.inputs.dataset.test
+  if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
+    scored = data.Split(scored.stored, np.arange(len(scored.stored.pixels)), None)
+  # Public sets hold a few images twice; a training image is never held out.
+  foreign = cases.rows_in(inputs.stored_split("train")) < 0
+  # Bare indices tell the splits apart only where there is one stored split.
+  comparable = cases.origin_hashes is not None or inputs.dataset.whole is not None
+  if comparable and foreign.any() and (foreign & cases.made_from(scored)).any():
+    raise scored_split_error(cases.path)
+  return ~(foreign & cases.made_from(inputs.validation))
+
+
+def _keywords(job: Job) -> dict[str, Any]:
+  # Those of `prioritize` are inherited, and must not reach the default.
+  return {} if job.settings.select == "random" else job.settings.method_args
+
+
+def key(job: Job) -> dict[str, Any]:
+  """The selection's part of a stage's key. Checks the method and its settings too."""
+  s = job.settings
+  if _ranking.is_ranking(s.select):
+    method: Any = _facts.hashed(_ranking.read(s.select, 2**62).tolist())
+    return {"select": method, "select_size": s.select_size}
+  _names.named(s.select, _keywords(job))
+  if s.select != "random" and s.select_size is None:
+    job.inputs.warnings.append("Without --select_size, --select takes every case.")
+  method, settings = _plugins.fingerprint(s.select), _facts.of_keywords(_keywords(job))
+  return {"select": method, "select_size": s.select_size, "selector's args": settings}
+
+
+def pool_of(
+  job: Job, cases: _cases.StoredCases, model: models.Classifier
+) -> selection.Pool:
+  inputs, s, train = job.inputs, job.settings, job.inputs.stored_split("train")
+  origins = cases.rows_in(train)
+  return selection.Pool(
+    cases.split,
+    model,
+    train=train,
+    origins=train[origins] if (origins >= 0).all() else None,
+    budget=inputs.budget,
+    seed=s.seed,
+    chunk_size=s.chunk_size,
+  )
+
+
+def rows(job: Job, cases: _cases.StoredCases, model: models.Classifier) -> np.ndarray:
+  """The cases that `model` is to be trained on."""
+  s, count = job.settings, len(cases.split)
+  order, size = np.arange(count), s.select_size
+  if _ranking.is_ranking(s.select):
+    order = _ranking.read(s.select, count)
+  elif count and size is not None:
+    order = _names.named(s.select, _keywords(job))(pool_of(job, cases, model)).order
+  order = order[trainable(job, cases)[order]]
+  return order[: round(size * count) if isinstance(size, float) else size]

@@ -1,0 +1,136 @@
+"""The stage that ranks inputs, and then scores the ranking if there are labels."""
+
+import functools
+import shutil
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import _errors, _files, _plugins, data, selection
+from twinfuzz_jax.pipeline import _facts, _scoring_stages, _training_stages
+from twinfuzz_jax.pipeline._job import Job, Stage
+from twinfuzz_jax.selection import _names
+from twinfuzz_jax.store import _cases, _ranking, _workdir
+
+TOP = "stages/top.npz"
+_SHOWN = 24
+
+
+def _answers_file(job: Job) -> str:
+  """Named by the function, and by the source of its module."""
+  name = job.settings.black_box
+  parts = (_facts.hashed(each)["sha256"] for each in (name, _plugins.fingerprint(name)))
+  return f"stages/answers-{'-'.join(parts)}.bin"
+
+
+def _black_box(job: Job) -> selection.BlackBox:
+  s, file = job.settings, job.path(_answers_file(job))
+  file.parent.mkdir(exist_ok=True)
+  if not file.exists():
+    # The wrapper may have been mended after a failure; a branch gets no such trust.
+    edited = sorted(file.parent.glob(file.name.rpartition("-")[0] + "-*.bin"))
+    if edited:
+      edited[0].rename(file)
+      job.inputs.warnings.append(
+        f"{s.black_box} was edited after some answers were stored, and they were "
+        "reused. If its model has changed, rank again in a new --workdir."
+      )
+    elif (inherited := job.source / _answers_file(job)).exists():
+      with _files.atomic(file) as partial:
+        shutil.copy(inherited, partial)
+  function, classes = _plugins.resolve(s.black_box), len(job.inputs.class_names)
+  return selection.BlackBox(function, classes, max_queries=s.max_queries, file=file)
+
+
+def _sources(job: Job, cases: _cases.StoredCases) -> list[str] | None:
+  """The files that the cases' origins came from, if the data set has files."""
+  found = np.full(len(cases.split), "", object)
+  for split in (job.inputs.dataset.train, job.inputs.dataset.test):
+    if (names := split.stored.names) is not None and cases.origin_hashes is not None:
+      rows = cases.rows_in(split)
+      found[rows >= 0] = [names[i] for i in split.indices[rows[rows >= 0]]]
+  return found.tolist() if found.any() else None
+
+
+def _to_rank(job: Job, split: str | None) -> tuple[data.Split, list[str] | None]:
+  """The inputs with any labels, and where each came from."""
+  if split is None:
+    path = job.settings.cases if job.cases_given else job.path(_workdir.CASES)
+    cases = job.inputs.read_cases(path)
+    return cases.split, _sources(job, cases)
+  inputs = job.inputs.stored_split(split)
+  names = inputs.stored.names
+  return inputs, [str(i) if names is None else names[i] for i in inputs.indices]
+
+
+def _plain(value: Any) -> Any:
+  if hasattr(value, "_asdict"):
+    return {name: _plain(each) for name, each in value._asdict().items()}
+  return value
+
+
+def _rank(job: Job, split: str | None) -> dict[str, Any]:
+  inputs, s, (ranked, sources) = job.inputs, job.settings, _to_rank(job, split)
+  box = _black_box(job) if s.black_box else None
+  pool = selection.Pool(
+    ranked.with_labels(None),
+    box or job.model(job.subject),
+    train=None if s.dataset == s.cases else inputs.stored_split("train"),
+    budget=inputs.budget,
+    seed=s.seed,
+    chunk_size=s.chunk_size,
+  )
+  ranking = _names.named(s.method, s.method_args)(pool)
+  order, predictions = ranking.order, pool.predict(ranked)
+  names = (*inputs.class_names, "")  # -1 stands for logits that are not finite.
+  texts = {"prediction": [names[each] for each in predictions]}
+  texts |= {"source": sources} if sources else {}
+  _ranking.write(job.path(_workdir.RANKING), ranking, texts)
+
+  top = order[:_SHOWN]
+  shown = {"rows": top, "images": ranked.take(top), "predictions": predictions[top]}
+  shown |= {"sources": np.array([sources[i] if sources else "" for i in top], str)}
+  metrics = None
+  if ranked.labels is not None:
+    shown["labels"] = ranked.labels[top]
+    metrics = _plain(selection.assess((predictions != ranked.labels)[order]))
+  with _files.atomic(job.path(TOP)) as partial:
+    np.savez(partial, allow_pickle=False, **shown)
+  return {
+    "method": s.method,
+    "inputs": len(ranked),
+    "split": split,
+    "queries": box and box.queries,
+    "facts": dict(ranking.facts),
+    "metrics": metrics,
+  }
+
+
+def add_ranking(job: Job) -> None:
+  """Ranks --cases, else the directory's own, else the images that would be scored."""
+  inputs, s = job.inputs, job.settings
+  _names.named(s.method, s.method_args)
+  if s.max_queries and not s.black_box:
+    raise _errors.InputError("--max_queries caps a --black_box. Give one, or no cap.")
+  if inputs.trains_twins and not s.black_box:
+    _training_stages.add_twins(job)
+  elif "dataset" not in s.given and s.method != "random":
+    inputs.warnings.append(
+      "With no --dataset, the Fashion-MNIST sample stands in for the model's data."
+    )
+  own: dict[str, Any] = {
+    "method's args": _facts.of_keywords(s.method_args),
+    "cases": None,
+  }
+  split = None
+  if job.cases_given:
+    own["cases"] = _facts.hashed(inputs.read_cases(s.cases).fingerprint())
+  elif not job.has("fuzz"):
+    split = own["split"] = _scoring_stages.split_name(job, [], "prioritize")
+  names = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
+  key = job.facts.key(*names, **own)
+  if s.dataset == s.cases:
+    del key["dataset"]
+  after = [job.subject, *([] if job.cases_given else ["fuzz"])]
+  run, title = functools.partial(_rank, job, split), f"Ranking by {s.method}"
+  job.add(Stage("ranking", title, key, run, after, [_workdir.RANKING, TOP]))

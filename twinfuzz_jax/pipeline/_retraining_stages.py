@@ -1,0 +1,72 @@
+"""The stages that fine-tune on cases, and their control."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from twinfuzz_jax import _errors, _progress, data, repair
+from twinfuzz_jax.pipeline import _choosing, _facts, _settings, _training_stages
+from twinfuzz_jax.pipeline._job import RESISTANT, RETRAINED, Job
+from twinfuzz_jax.pipeline._training_stages import EXAMPLES
+from twinfuzz_jax.store import _ranking, _workdir
+
+OF_ROUNDS = ("rounds", *_settings.GATES)
+
+
+def prepare(job: Job) -> tuple[str, dict[str, Any]]:
+  """Plans what any retraining needs; returns its first model and its key."""
+  if (start := _training_stages.add_start(job)) == RESISTANT:
+    _training_stages.add_examples(job)
+  names = ("vulnerable", "retrain_epochs", *_training_stages.RECIPE)
+  return start, job.facts.key(*names, start=start)
+
+
+def check_own_cases(job: Job) -> None:
+  if not job.has("fuzz"):
+    raise _errors.InputError(
+      "There are no cases to retrain on. Run `twinfuzz fuzz` in this --workdir first, "
+      "or give --cases (none for the control)."
+    )
+  if job.settings.seed_split == "test":
+    raise _choosing.scored_split_error("--seed_split=test")
+
+
+def retrain(
+  job: Job, name: str, start: str, cases: Sequence[data.Split]
+) -> dict[str, Any]:
+  """Makes the model `name` from `start`."""
+  splits = _training_stages.training_data(job, job.has(EXAMPLES))
+  recipe = job.inputs.recipe(job.settings.retrain_epochs)
+  job.save(name, repair.retrain(job.model(start), [*splits, *cases], None, recipe))
+  return {"trained": True, "start": start, "cases": sum(map(len, cases))}
+
+
+def add_retraining(job: Job, name: str) -> None:
+  """Fine-tunes once: on cases (RETRAINED), or on none (CONTROL)."""
+  inputs, s, (start, key) = job.inputs, job.settings, prepare(job)
+  key |= dict.fromkeys(OF_ROUNDS) | {"rounds": 1}
+  after, given = [start, EXAMPLES], job.cases_given
+  if name == RETRAINED:
+    key |= _choosing.key(job)
+    key["cases"] = _facts.hashed(inputs.cases.fingerprint()) if given else None
+  if name == RETRAINED and given:
+    _choosing.trainable(job, inputs.cases)
+    if _ranking.is_ranking(s.select):
+      _ranking.read(s.select, len(inputs.cases.split))
+    if inputs.cases.origin_hashes is None:
+      inputs.warnings.append(
+        f"{s.cases} has no `origin_hashes`, so it cannot be checked that its cases "
+        "were not made from test images."
+      )
+  elif name == RETRAINED:
+    check_own_cases(job)
+    after.append("fuzz")
+
+  def run() -> dict[str, Any]:
+    if name != RETRAINED:
+      return retrain(job, name, start, [])
+    found = inputs.cases if given else inputs.read_cases(job.path(_workdir.CASES))
+    chosen = found.split[_choosing.rows(job, found, job.model(start))]
+    _progress.log.info("  on %d of %d cases", len(chosen), len(found.split))
+    return retrain(job, name, start, [chosen])
+
+  _training_stages.add_model(job, name, key, run, *after)

@@ -1,0 +1,88 @@
+"""What a method is given, and what it returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import _errors, data, evaluation, kernels, models
+from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax.selection._black_box import BlackBox
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pool:
+  """Inputs to rank, and what is known about them."""
+
+  inputs: data.Split  # With labels only when cases are selected for training.
+  model: models.Classifier | BlackBox
+  _: dataclasses.KW_ONLY
+  train: data.Split | None = None  # Ordinary images of the model's task.
+  origins: data.Split | None = None  # Each input's clean ancestor.
+  budget: kernels.Budget | None = None
+  seed: int = 0
+  chunk_size: int | None = None
+
+  @property
+  def classifier(self) -> models.Classifier:
+    """The model, for a method that looks inside it."""
+    if isinstance(self.model, BlackBox):
+      raise _errors.InputError(
+        "This method looks inside the model, and a black box gives only classes. Use "
+        "--method=lbt or --method=random, or give the model as --model."
+      )
+    return self.model
+
+  @property
+  def labels(self) -> np.ndarray:
+    if self.inputs.labels is None:
+      raise _errors.InputError(
+        "This method reads labels, which prioritisation never does. It serves `retrain "
+        "--select`. Here, use lbt, deepgini, dsa, lsa, coverage or random."
+      )
+    return self.inputs.labels
+
+  def require_train(self) -> data.Split:
+    if not self.train:
+      raise _errors.InputError("This method needs training images. Pass `train`.")
+    return self.train
+
+  def predict(self, images: data.Split) -> np.ndarray:
+    """The model's classes, whichever kind it is."""
+    if isinstance(self.model, BlackBox):
+      return self.model.predict(images)
+    return evaluation.predict(self.model, images, chunk_size=self.chunk_size)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranking:
+  """A score for each input; the highest comes first."""
+
+  scores: np.ndarray  # [N]
+  _: dataclasses.KW_ONLY
+  facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # JSON.
+
+  @classmethod
+  def of_order(cls, order: np.ndarray) -> "Ranking":
+    """From rows, the first first."""
+    return cls(len(order) - np.argsort(order).astype(float))
+
+  @property
+  def order(self) -> np.ndarray:
+    """Rows, the first first. Ties keep their order, and NaN comes last."""
+    return np.argsort(-self.scores, kind="stable")
+
+
+def map_inputs(
+  function: Callable[[Any, Any], Any], pool: Pool, split: data.Split, shared: Any = None
+) -> Any:
+  """`function((classifier, shared), image)` for each image of `split`."""
+  model = pool.classifier
+  model.check_shape(split.image_shape)
+  size = pool.chunk_size or model.chunk_size
+  with jax.default_matmul_precision("highest"):
+    return _chunks.map_blocks(
+      function, (model, shared), split.take, len(split), size, "scoring"
+    )
