@@ -27,6 +27,7 @@ NAMES = "twinfuzz noise robot cagfuzz deepxplore dlfuzz adapt deephunter".split(
 CRITERIA = [evaluation.Criterion(n) for n in ("nc", "kmnc", "nbc", "snac", "tknc")]
 SECONDS, MUTATIONS = 10, 10_000
 BUDGET = kernels.Budget(0.1)
+PREPARING: dict[str, float] = {}
 
 
 def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) -> dict:
@@ -39,7 +40,7 @@ def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) 
   if not folder.exists():
     began, model = time.perf_counter(), models.load(workdir / "models" / subject)
     _prepared.write(folder, prepare(model, train, 0))
-    print(f"Prepared {name} in {time.perf_counter() - began:.0f} s", flush=True)
+    PREPARING[name] = time.perf_counter() - began
   return _prepared.read(folder)
 
 
@@ -91,7 +92,7 @@ def main() -> None:
     "hardened": ("hardened", hardened, {"vulnerable": plain}),
   }
   made = {name: getattr(fuzzers, name)() for name in NAMES}
-  found = {"versions": _results.versions()}
+  found = {"versions": _results.versions(), "prepare_seconds": PREPARING}
   for subject, (stored, model, twin) in subjects.items():
     ranges, found[subject] = evaluation.neuron_ranges(model, train), {}
     for name, fuzzer in made.items():
@@ -107,6 +108,7 @@ def main() -> None:
         "equal_time": measure(*inputs, max_seconds=SECONDS),
         "equal_mutations": measure(*inputs, max_mutations=MUTATIONS),
       }
+      print(subject, name, str(found[subject][name])[:200], flush=True)
   found["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
   (RESULTS / "fuzzers.json").write_text(json.dumps(found) + "\n")
   show(found)

@@ -248,13 +248,14 @@ class Inputs:
 
   @property
   def hardening_recipe(self) -> training.Recipe:
-    s, own = self.settings, self.hardener.learning_rate
-    default = own if self.model.source_format == "builtin" else own / 4
+    s, size = self.settings, self.settings.train_batch_size or _harden.BATCH_SIZE
+    steps = s.harden_epochs * len(self.stored_split("train")) / size
+    default = _harden.default_rate(self.hardener, self.model, steps)
     rates = (s.harden_learning_rate, s.learning_rate, default)
     return dataclasses.replace(
       self.recipe(s.harden_epochs),
       learning_rate=next(rate for rate in rates if rate is not None),
-      batch_size=s.train_batch_size or _harden.BATCH_SIZE,
+      batch_size=size,
     )
 
   @functools.cached_property

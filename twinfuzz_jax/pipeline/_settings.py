@@ -136,11 +136,11 @@ FLAGS = {
 
   "harden": Flag(True, None, ("run",),
     "Skip hardening.", everyday=True),
-  "harden_epochs": Flag(24, v.whole(1), _HARDENING,
+  "harden_epochs": Flag(35, v.whole(1), _HARDENING,
     "Epochs of hardening.", everyday=True),
   "harden_learning_rate": Flag(None, v.number(0), _HARDENING,
-    "Default: --learning_rate if given; else the hardener's own for built-in "
-    "architectures, and a quarter of that for imports."),
+    "Default: --learning_rate if given; else the hardener's own, lower for long "
+    "training and for imports."),
   "hardener": Flag("corpus", str, _HARDENING,
     "corpus, the baselines pgd, fast_fgsm and trades, or module:factory."),
   "hardener_args": Flag({}, v.keywords, _HARDENING,

@@ -1,5 +1,6 @@
 """The closed loop: fuzzing the live model inside training."""
 
+import math
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.repair import _harden_step, _hardeners
 from twinfuzz_jax.training import _loop, _schedule, _steps
 
-EPOCHS, BATCH_SIZE = 24, 128
-_CHECKS = 8
+EPOCHS, BATCH_SIZE = 35, 128
+_CHECKS = 8  # At most; and one an epoch, since each costs a costly model minutes.
 _TIE = 0.02  # Validation is a small sample, so a later checkpoint wins this near a tie.
 
 
@@ -41,6 +42,14 @@ class Progress(NamedTuple):
   offsets: np.ndarray | None  # The corpus: a mutant per image, in units of eps.
   best: models.Classifier
   checks: np.ndarray  # [checks, 4]; NaN where still to come.
+
+
+def default_rate(
+  hardener: _hardeners.Hardener, classifier: models.Classifier, steps: float
+) -> float:
+  """An import has more to lose, and gets a quarter."""
+  rate = hardener.learning_rate / math.sqrt(max(steps / 1000, 1))
+  return float(f"{rate if classifier.source_format == 'builtin' else rate / 4:.2g}")
 
 
 def _chosen(white_box: np.ndarray) -> int:
@@ -101,7 +110,10 @@ def states(
 
   names = ("hardening", "harden_learning_rate")
   for state in _loop.follow(schedule, progress.training, advance, *names):
-    slot, live = _CHECKS * state.done // schedule.total - 1, state.classifier
+    slot, live = (
+      min(recipe.epochs, _CHECKS) * state.done // schedule.total - 1,
+      state.classifier,
+    )
     if not len(sample):
       best = live
     elif slot >= 0 and np.isnan(checks[slot, 0]):
@@ -143,11 +155,12 @@ def harden(
     validation: Images that it is not trained on, which choose the checkpoint.
     budget: The ball that it should withstand.
     hardener: By default `corpus()`.
-    recipe: By default 24 epochs in batches of 128, at the hardener's rate.
+    recipe: By default 35 epochs in batches of 128, at the hardener's rate.
   """
   hardener = hardener or _hardeners.corpus()
+  rate = default_rate(hardener, classifier, EPOCHS * len(train) / BATCH_SIZE)
   recipe = recipe or training.Recipe(
-    epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=hardener.learning_rate
+    epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=rate
   )
   progress = first = start(classifier, train, hardener)
   for progress in states(first, train, validation, budget, hardener, recipe):  # noqa: B007

@@ -27,7 +27,9 @@ class Hardener:
   loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
   ramp: float = 0.1  # The share of training over which eps grows from zero.
   overshoot: float = 1.0  # Trains at this multiple of eps.
-  learning_rate: float = 1.6e-2  # The default peak rate for built-in architectures.
+  # The default peak rate for up to 1,000 steps. Longer training does best at a lower
+  # one, so beyond that it falls with the square root of the steps.
+  learning_rate: float = 1.6e-2
 
   def __post_init__(self) -> None:
     _errors.check_number("ramp", self.ramp, 0, 1)
@@ -36,7 +38,7 @@ class Hardener:
 
 def corpus(
   *,
-  beta: float = 1.0,
+  beta: float = 1.5,
   steps: int = 2,
   step_size: float = 0.5,
   ramp: float = 0.1,
@@ -57,7 +59,7 @@ def corpus(
     return kernels.lib(seen.logits, seen.target, beta)
 
   mutator = fuzzing.ascend(objective, steps=steps, step_size=step_size, jitter=0)
-  return Hardener(mutator, ramp=ramp, overshoot=overshoot, learning_rate=1.2e-2)
+  return Hardener(mutator, ramp=ramp, overshoot=overshoot)
 
 
 def _cross_entropy(seen: Observation) -> jax.Array:
