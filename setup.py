@@ -50,6 +50,7 @@ setuptools.setup(
     "jax>=0.10.2",
     "numpy>=2.0",
     "optax>=0.2.6",
+    "orbax-checkpoint>=0.12.13",
     "pillow>=10.1",
     "scipy>=1.13",
     "tensorflow-datasets>=4.9.10",

@@ -50,13 +50,13 @@ def peer(workdir: pathlib.Path, batch_size: int, seconds: float) -> float:
 
 def long_run(results: dict) -> dict:
   fuzz = results["fuzz"]
-  loop = fuzz["seconds"] - fuzz["write_seconds"]
+  loop = fuzz["seconds"]
   stage = results["stages"]["fuzz"]["seconds"] + results["report_seconds"]
   writing = stage - loop - fuzz["seed_seconds"] - fuzz["compile_seconds"]
   return {
     **{name: fuzz[name] for name in ("mutations", "cases", "seconds")},
     "mutations_per_second": fuzz["mutations"] / fuzz["seconds"],
-    "writing_over_loop": writing / loop,
+    "joining_over_loop": writing / loop,
     "peak_gigabytes": results["peak_bytes"] / 1e9,
   }
 

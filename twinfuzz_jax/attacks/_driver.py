@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax import _errors, _resume, kernels, models
 from twinfuzz_jax.data import _arrays
 from twinfuzz_jax.kernels import _chunks, _losses
 
@@ -134,11 +134,22 @@ def run(
     chunk_size = classifier.chunk_size
     if attack.passes > _LONG and jax.default_backend() == "cpu":
       chunk_size = min(chunk_size, _LONG_CHUNK)
-  return _chunks.map_blocks(
-    _attack_one,
-    (attack, classifier, budget, float(radius), np.uint32(seed)),
-    lambda part: (split.take(part), labels[part], ids[part]),
-    len(split),
-    chunk_size,
+  shared = (attack, classifier, budget, float(radius), np.uint32(seed))
+  identity = (
     attack.name,
+    repr(attack.settings),
+    shared,
+    split.stored.pixels,
+    labels,
+    ids,
   )
+  with _resume.loop(identity) as slot:
+    return _chunks.map_blocks(
+      _attack_one,
+      shared,
+      lambda part: (split.take(part), labels[part], ids[part]),
+      len(split),
+      chunk_size,
+      attack.name,
+      slot,
+    )

@@ -1,6 +1,8 @@
 """Runs a command, and turns its outcome into an exit code."""
 
 import logging
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from twinfuzz_jax import _errors, _progress
 from twinfuzz_jax.cli import _flags
 from twinfuzz_jax.pipeline import _settings
 
-GATE_FAILED, MISTAKE, CRASH, INTERRUPTED = 1, 2, 3, 130
+GATE_FAILED, MISTAKE, CRASH = 1, 2, 3
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 
 
@@ -41,39 +43,55 @@ def _run(arguments: Sequence[str]) -> int:
   _progress.log.setLevel(logging.WARNING if given.get("quiet") else logging.INFO)
 
   # JAX takes seconds to import, so only real work does.
+  import jax
+
   from twinfuzz_jax import kernels
+  from twinfuzz_jax.data import _cache
   from twinfuzz_jax.pipeline import _command
 
   kernels.use_all_cores()
+  if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    jax.config.update("jax_compilation_cache_dir", str(_cache.root() / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
   outcome = _command.execute(command, given)
-  print(outcome.summary)
+  if jax.process_index() == 0:
+    print(outcome.summary)
   return 0 if outcome.passed else GATE_FAILED
+
+
+def _code_of(arguments: Sequence[str]) -> int:
+  try:
+    return _run(arguments)
+  except _errors.InputError as error:
+    print(f"Error: {error}", file=sys.stderr)
+    return MISTAKE
+  except KeyboardInterrupt as stop:
+    print("\nStopped.", *getattr(stop, "__notes__", ()), file=sys.stderr)
+    return 128 + getattr(stop, "number", signal.SIGINT)
+  except Exception:
+    traceback.print_exc()
+    return CRASH
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
   """Runs `twinfuzz` with these arguments, by default the process's own.
 
   Returns:
-    0; 1 for a failed gate; 2 for a user's mistake; 3 for a crash.
+    0; 1 for a failed gate; 2 for a user's mistake; 3 for a crash; 128 plus its
+    number after a signal.
   """
   log, console = _progress.log, _Console()
   before = log.level, log.propagate
   log.addHandler(console)
   log.propagate = False
   try:
-    return _run(sys.argv[1:] if arguments is None else arguments)
-  except _errors.InputError as error:
-    print(f"Error: {error}", file=sys.stderr)
-    return MISTAKE
-  except KeyboardInterrupt:
-    print(
-      "\nInterrupted. The work directory keeps its finished stages.", file=sys.stderr
-    )
-    return INTERRUPTED
-  except Exception:
-    traceback.print_exc()
-    return CRASH
+    code = _code_of(sys.argv[1:] if arguments is None else arguments)
   finally:
     log.removeHandler(console)
     log.setLevel(before[0])
     log.propagate = before[1]
+  jax = sys.modules.get("jax")
+  if code > GATE_FAILED and jax and jax.distributed.is_initialized():
+    sys.stderr.flush()
+    os._exit(code)  # A normal exit would wait for processes that are waiting for it.
+  return code

@@ -74,7 +74,7 @@ class Seen:
   """A Bloom filter of images: fixed in size, and never passes one twice."""
 
   def __init__(self) -> None:
-    self._bytes = np.zeros(2**_FILTER_BITS // 8, np.uint8)
+    self.bytes = np.zeros(2**_FILTER_BITS // 8, np.uint8)
 
   def add(self, keys: np.ndarray) -> np.ndarray:
     """Notes these hashes; returns which are new."""
@@ -82,6 +82,6 @@ class Seen:
     at, bits = places >> 3, (1 << (places & 7)).astype(np.uint8)
     new = np.zeros(len(keys), bool)
     new[np.unique(keys, return_index=True)[1]] = True
-    new &= ~(self._bytes[at] & bits).all(1)
-    np.bitwise_or.at(self._bytes, at, bits)
+    new &= ~(self.bytes[at] & bits).all(1)
+    np.bitwise_or.at(self.bytes, at, bits)
     return new

@@ -5,14 +5,23 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from twinfuzz_jax import _errors, _progress, data, kernels, models
 from twinfuzz_jax.attacks import _driver, _names
-from twinfuzz_jax.fuzzing import _cases, _options, _parts, _queue, _seeds, _stats, _step
+from twinfuzz_jax.fuzzing import (
+  _cases,
+  _options,
+  _parts,
+  _queue,
+  _seeds,
+  _snapshot,
+  _stats,
+  _step,
+)
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks
 
@@ -22,13 +31,6 @@ REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
 # are not queued.
 _QUEUED_BATCHES = 9
 _DRY_STEPS, _DRY_CYCLES = 10, 3  # It gives up after this long without a case.
-
-
-class Findings(NamedTuple):
-  """What `fuzz` returns."""
-
-  cases: _cases.Cases
-  stats: _stats.Stats
 
 
 def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
@@ -129,8 +131,9 @@ class Campaign:
     stats.compile_seconds = time.perf_counter() - began
     yield none_found
 
-    began = time.perf_counter() - stats.seed_seconds
+    began = time.perf_counter() - stats.seed_seconds - stats.seconds
     with _progress.bar("fuzzing", self._options.num_cases, "cases") as bar:
+      bar.update(stats.cases)
       while not (reason := self._limit_reached() or self._refill()):
         scheduler, seed = self._fuzzer.scheduler, self._options.seed
         parents = self._parents(
@@ -141,18 +144,44 @@ class Campaign:
         self._remember(parents, outcome, places)
         cases = self._collect(parents, outcome, places)
         bar.update(len(cases))
-        yield cases
         stats.seconds = time.perf_counter() - began - stats.seed_seconds
         self._tally.mark()
+        yield cases
     stats.stopped_by = reason
     self._tally.close()
+
+  def state(self) -> dict[str, Any]:
+    """All that the run has come to, as a pytree of arrays. Take it between steps."""
+    made = slice(self._seeds.count)
+    by_seed = (self._seed_state, self._visited, self._found)
+    return {
+      "seeds": self._seeds.state(),
+      "by_seed": _queue.select(by_seed, made),
+      "queue": self._queue.state(),
+      "run_state": self._context.run_state,
+      "seen": self._seen.bytes,
+      "tally": self._tally.state(),
+      "counts": _snapshot.pack([self._removed, self._dry_steps, self._dry_parents]),
+    }
+
+  def restore(self, state: dict[str, Any]) -> None:
+    """Goes on from the `state` of a campaign with the same arguments."""
+    self._seeds.restore(state["seeds"])
+    by_seed = (self._seed_state, self._visited, self._found)
+    _queue.assign(by_seed, slice(self._seeds.count), state["by_seed"])
+    self._queue.restore(state["queue"])
+    self._context = dataclasses.replace(self._context, run_state=state["run_state"])
+    self._seen.bytes = state["seen"]
+    self._tally.restore(state["tally"])
+    removed, self._dry_steps, self._dry_parents = _snapshot.unpack(state["counts"])
+    self._removed = collections.Counter(removed)
 
   def _limit_reached(self) -> str:
     stats, options = self.stats, self._options
     spent = {
       "num_cases": stats.cases,
       "max_mutations": stats.mutations,
-      "max_seconds": stats.seconds,
+      "max_seconds": options.max_seconds and _chunks.of_first_process(stats.seconds),
     }
     for name, amount in spent.items():
       if getattr(options, name) is not None and amount >= getattr(options, name):
@@ -295,44 +324,3 @@ class Campaign:
       kept, spare = np.split(kept, [options.num_cases - self.stats.cases])
       self._removed[CASE_LIMIT] += len(spare)
     return kept
-
-
-def fuzz(
-  fuzzer: _parts.Fuzzer,
-  subject: models.Classifier,
-  split: data.Split,
-  budget: kernels.Budget,
-  options: _options.Options | None = None,
-  *,
-  vulnerable: models.Classifier | None = None,
-  resistant: models.Classifier | None = None,
-  starts: np.ndarray | None = None,
-  prepared: Any = None,
-) -> Findings:
-  """Fuzzes a model and returns all cases in memory. `Campaign` streams them.
-
-  Args:
-    fuzzer: The method.
-    subject: The model under test.
-    split: The clean images to start from. Without labels, the subject's
-      predictions stand in.
-    budget: The ball around each clean image.
-    options: The pool, limits and sizes.
-    vulnerable: The subject's weaker twin, on which candidates are made.
-    resistant: Or its stronger twin, which then guides mutation.
-    starts: Candidates in place of attacks' outcomes, one for each row of `split`.
-    prepared: What `fuzzer.prepare` returned earlier; by default it is called on
-      `split`.
-  """
-  campaign = Campaign(
-    fuzzer,
-    subject,
-    split,
-    budget,
-    options,
-    vulnerable=vulnerable,
-    resistant=resistant,
-    starts=starts,
-    prepared=prepared,
-  )
-  return Findings(_cases.join(list(campaign)), campaign.stats)

@@ -81,3 +81,17 @@ class Queue:
   def drop_lineages(self, finished: np.ndarray) -> None:
     """Removes the entries whose root seed is marked in `finished`."""
     self._order = self._order[~finished[self._slots.seeds[self._order]]]
+
+  def state(self) -> dict[str, Any]:
+    order = self._order
+    entries = select(self._slots, order)
+    return {
+      "entries": entries,
+      "born": self._born[order],
+      "visits": self._visits[order],
+    }
+
+  def restore(self, state: dict[str, Any]) -> None:
+    self._order = order = np.arange(len(state["born"]))
+    assign(self._slots, order, state["entries"])
+    self._born[order], self._visits[order] = state["born"], state["visits"]

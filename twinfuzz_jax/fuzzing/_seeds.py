@@ -9,11 +9,19 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels
-from twinfuzz_jax.fuzzing import _cases, _options, _parts, _step
+from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks, _losses
 
 MISCLASSIFIED = "correct_only"
+_TABLES = (
+  "images",
+  "rows",
+  "targets",
+  "origin_predictions",
+  "origin_hashes",
+  "finished",
+)
 
 
 @jax.tree_util.register_static
@@ -84,6 +92,22 @@ class Seeds:
     turns = turns[~self.finished[turns % self.count]][:count]
     self._next = int(turns[-1]) + 1 if len(turns) else self._next
     return (turns % self.count).astype(np.int32)
+
+  def state(self) -> dict[str, np.ndarray]:
+    counts = _snapshot.pack(
+      [self.candidates, self._next, self.removed, self.thresholds]
+    )
+    tables = {name: getattr(self, name)[: self.count] for name in _TABLES}
+    return {**tables, "unused": self._unused, "counts": counts}
+
+  def restore(self, state: dict[str, np.ndarray]) -> None:
+    self.count, self._unused = len(state["rows"]), state["unused"]
+    for name in _TABLES:
+      getattr(self, name)[: self.count] = state[name]
+    self.candidates, self._next, removed, self.thresholds = _snapshot.unpack(
+      state["counts"]
+    )
+    self.removed = collections.Counter(removed)
 
   def _predict(self, split: data.Split) -> np.ndarray:
     size = self._options.chunk_size

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from twinfuzz_jax.fuzzing import _cases
+from twinfuzz_jax.fuzzing import _cases, _snapshot
 
 _MAX_POINTS = 400
 
@@ -76,3 +76,13 @@ class Tally:
 
   def close(self) -> None:
     self._stats.confusions = [(*pair, n) for pair, n in self._pairs.most_common()]
+
+  def state(self) -> np.ndarray:
+    parts = (sorted(self._broken), list(self._pairs.items()), self._sums.tolist())
+    return _snapshot.pack([vars(self._stats), *parts, self._stride])
+
+  def restore(self, state: np.ndarray) -> None:
+    stats, broken, pairs, sums, self._stride = _snapshot.unpack(state)
+    vars(self._stats).update(stats)
+    self._broken, self._sums = set(broken), np.array(sums)
+    self._pairs = collections.Counter({tuple(pair): count for pair, count in pairs})

@@ -1,4 +1,4 @@
-"""Runs a function of one example over a batch: in chunks, on all local devices."""
+"""Runs a function of one example over a batch: in chunks, on all devices."""
 
 import contextlib
 import os
@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors, _progress, _resume
 
 PyTree = Any
 AXIS = "rows"
 _MAX_CPU_DEVICES = 32
 _CHUNKS_PER_BLOCK = 4
+_UNSAVED = _resume.Slot()
 
 
 def use_all_cores() -> None:
@@ -33,8 +35,16 @@ def use_all_cores() -> None:
 
 
 def mesh(most: int) -> jax.sharding.Mesh:
-  """Up to `most` local devices, along `AXIS`."""
-  return jax.sharding.Mesh(np.array(jax.local_devices()[: max(most, 1)]), (AXIS,))
+  """Up to `most` devices, along `AXIS`. Work too small for all stays in each process."""
+  devices = jax.devices() if most >= jax.device_count() else jax.local_devices()
+  return jax.sharding.Mesh(np.array(devices[: max(most, 1)]), (AXIS,))
+
+
+def of_first_process(value: float) -> float:
+  """For a reading of the clock that decides something."""
+  if jax.process_count() == 1:
+    return value
+  return float(multihost_utils.broadcast_one_to_all(np.float32(value)))
 
 
 def spread(count: int, size: int, chunk_size: int) -> np.ndarray:
@@ -124,7 +134,11 @@ def map_rows(
     out_specs=along,
     check_vma=False,
   )(shared, rows, live)
-  return jax.tree.map(lambda a: a[:count], results)
+  results = jax.tree.map(lambda a: a[:count], results)
+  if mesh(devices).is_multi_process:  # Each host goes on with all of it.
+    whole = jax.NamedSharding(mesh(devices), jax.P())
+    results = jax.lax.with_sharding_constraint(results, whole)
+  return results
 
 
 _map_block = jax.jit(map_rows, static_argnums=(0, 4))
@@ -137,26 +151,35 @@ def map_blocks(
   count: int,
   chunk_size: int,
   description: str,
+  slot: _resume.Slot = _UNSAVED,
 ) -> PyTree:
   """`map_rows` from host to host, compiled once whatever `count` is.
 
   `rows` fetches the inputs of one block, so that they need not fit in memory.
   """
-  size = chunk_size * jax.local_device_count() * _CHUNKS_PER_BLOCK
-  results = None
+  size = max(chunk_size * jax.device_count() * _CHUNKS_PER_BLOCK, 1)
+
+  def arguments(start: int) -> tuple[Any, np.ndarray]:
+    part = slice(start, min(start + size, count))
+    places = spread(part.stop - start, size, chunk_size)
+    block, live = place((rows(part), np.ones(len(places), bool)), places, size)
+    if 0 < len(places) < size:
+      # Padding copies its neighbour, so that it keeps no loop running longer.
+      nearest = places[np.maximum(np.cumsum(live) - 1, 0)]
+      block = jax.tree.map(lambda a: a[nearest], block)
+    return (function, shared, block, live, chunk_size), places
+
+  first = arguments(0)
+  shapes = _map_block.eval_shape(*first[0])
+  results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), shapes)
+  done, results = slot.restore((0, results))
   with _progress.bar(description, count, "images") as bar:
-    for start in range(0, max(count, 1), max(size, 1)):
-      part = slice(start, min(start + size, count))
-      places = spread(part.stop - start, size, chunk_size)
-      block, live = place((rows(part), np.ones(len(places), bool)), places, size)
-      if 0 < len(places) < size:
-        # Padding copies its neighbour, so that it keeps no loop running longer.
-        nearest = places[np.maximum(np.cumsum(live) - 1, 0)]
-        block = jax.tree.map(lambda a: a[nearest], block)  # noqa: B023
-      done = jax.device_get(_map_block(function, shared, block, live, chunk_size))
-      if results is None:
-        results = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), done)
-      for to, new in zip(jax.tree.leaves(results), jax.tree.leaves(done), strict=True):
-        to[part] = new[places]
+    bar.update(int(done))
+    for start in range(int(done), count, size):
+      inputs, places = arguments(start) if start else first
+      found, done = jax.device_get(_map_block(*inputs)), start + len(places)
+      for to, new in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+        to[start:done] = new[places]
       bar.update(len(places))
+      slot.offer((done, results), milestone=done == count)
   return results

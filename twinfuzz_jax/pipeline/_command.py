@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import itertools
 import os
 import pathlib
@@ -9,19 +10,24 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from twinfuzz_jax import _errors, _files
+import jax
+
+from twinfuzz_jax import _errors, _files, _resume
 from twinfuzz_jax._progress import log
 from twinfuzz_jax.pipeline import (
+  _facts,
   _fuzzing_stages,
   _gate,
   _inherit,
+  _keeping,
   _plan,
+  _processes,
   _ranking_stage,
   _results,
   _settings,
 )
 from twinfuzz_jax.pipeline._inputs import Inputs
-from twinfuzz_jax.pipeline._job import GIVEN, Job, Stage
+from twinfuzz_jax.pipeline._job import GIVEN, UNFINISHED, Job, Stage
 from twinfuzz_jax.pipeline._scoring_stages import Scored
 from twinfuzz_jax.report import _page, _text
 from twinfuzz_jax.store import _workdir
@@ -41,9 +47,11 @@ def _new_folder() -> pathlib.Path:
   )
 
 
-def _open(given: Mapping[str, Any]) -> tuple[_workdir.Workdir, _workdir.Workdir]:
+def _open(
+  path: pathlib.Path, given: Mapping[str, Any]
+) -> tuple[_workdir.Workdir, _workdir.Workdir]:
   """The directory to write, and the one to branch from; by default itself."""
-  workdir = _workdir.Workdir.open(pathlib.Path(given.get("workdir") or _new_folder()))
+  workdir = _workdir.Workdir.open(path)
   if "from" not in given:
     return workdir, workdir
   source = _workdir.Workdir.open(pathlib.Path(given["from"]))
@@ -67,7 +75,12 @@ def _run_stage(job: Job, stage: Stage) -> None:
   if stage.title:
     log.info(stage.title)
   workdir.claim(stage.outputs)
-  result = stage.run()
+  read = [workdir.stages[n].digests for n in stage.after if n in workdir.stages]
+  # Saved state serves only the very stage that left it.
+  mine = job.path(UNFINISHED) / _facts.hashed(stage.name)["sha256"]
+  job.unfinished = mine / _facts.hashed([stage.key, read])["sha256"]
+  with _resume.kept_by(_keeping.Keeper(job.unfinished)):
+    result = stage.run()
   workdir.stages[stage.name] = _workdir.Record(
     stage.key,
     [name for name in stage.after if name in workdir.stages],
@@ -78,6 +91,7 @@ def _run_stage(job: Job, stage: Stage) -> None:
     _results.versions(),
   )
   workdir.save()
+  _files.remove(mine)
 
 
 def _report(job: Job) -> dict[str, Any]:
@@ -147,12 +161,7 @@ def _begin(
     workdir.commands.append(typed)
   every = [*source.evaluations, *workdir.evaluations, *evaluations]
   workdir.evaluations = [e for i, e in enumerate(every) if e not in every[i + 1 :]]
-  try:
-    workdir.claim([_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT])
-  except OSError as error:
-    raise _errors.InputError(
-      f"Cannot write to {workdir.path} ({error.strerror}). Choose another --workdir."
-    ) from error
+  workdir.claim([_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT])
   lines = _settings.as_arguments(
     _results.config(job, _settings.Settings(flags.repeating))
   )
@@ -162,9 +171,8 @@ def _begin(
       workdir.copy_stage(source, name)
 
 
-def execute(command: str, given: Mapping[str, Any]) -> Outcome:
-  """Runs a command with the flags that the user gave."""
-  workdir, source = _open(given)
+def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Outcome:
+  workdir, source = _open(folder, given)
   flags = _inherit.sort(command, given, workdir, source)
   inputs = Inputs(_settings.Settings(flags.effective))
   visitor = None
@@ -185,13 +193,41 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   for warning in dict.fromkeys(inputs.warnings):
     log.warning(warning)
 
-  _begin(job, command, flags, source, evaluations)  # Only now is anything written.
-  for stage in job.planned.values():
-    _run_stage(job, stage)
-  results = _report(job)
+  with workdir.locked():  # Only now is anything written.
+    _begin(job, command, flags, source, evaluations)
+    for stage in job.planned.values():
+      _run_stage(job, stage)
+    results = _report(job)
   for warning in results["warnings"]:
     if warning not in inputs.warnings:
       log.warning(warning)
   lines, passed = _gate.judge(gates, results["models"][gated]) if gated else ([], True)
   summary = [_text.summary(results), *lines, f"Report: {job.path(_workdir.REPORT)}"]
   return Outcome("\n".join(summary), passed)
+
+
+def execute(command: str, given: Mapping[str, Any]) -> Outcome:
+  """Runs a command with the flags that the user gave."""
+  _processes.join(given)
+  path = pathlib.Path(given.get("workdir") or _new_folder())
+  again = f"--workdir={path} resumes from the last saved state."
+  try:
+    with _keeping.on_signal(_keeping.stop_now), _processes.own_folder(path) as folder:
+      return _execute(command, given, folder)
+  except _keeping.Stopped as stop:
+    stop.add_note(f"The same command with {again}")
+    raise
+  except OSError as error:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+      raise
+    raise _errors.InputError(
+      f"The disk is full. Free some space, and the same command with {again}"
+    ) from error
+  except jax.errors.JaxRuntimeError as error:
+    if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+      raise
+    raise _errors.InputError(
+      f"The device ran out of memory. With a lower --chunk_size, {again} If 1 is still "
+      "too much, lower --batch_size for fuzzing, or --train_batch_size for training a "
+      "model with BatchNorm; that stage then starts again."
+    ) from error

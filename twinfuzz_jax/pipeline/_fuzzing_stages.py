@@ -2,13 +2,21 @@
 
 import dataclasses
 import functools
-import time
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from twinfuzz_jax import _errors, _files, _plugins, data, evaluation, fuzzing, kernels
+from twinfuzz_jax import (
+  _errors,
+  _files,
+  _plugins,
+  _resume,
+  data,
+  evaluation,
+  fuzzing,
+  kernels,
+)
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.pipeline import _facts, _training_stages
@@ -61,9 +69,8 @@ def cases_file(number: int) -> str:
   return _workdir.CASES if number == 1 else f"cases{number}.npz"
 
 
-def _campaign(
-  job: Job, subject: str, twin: str, number: int
-) -> tuple[fuzzing.Campaign, data.Split]:
+def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
+  """Runs a round's campaign into its file of cases; returns its statistics."""
   inputs, fuzzer, (split, starts) = job.inputs, job.inputs.fuzzer, _pool(job)
   campaign = fuzzing.Campaign(
     fuzzer,
@@ -76,29 +83,29 @@ def _campaign(
     starts=starts,
     prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
   )
-  return campaign, split
+  with _resume.loop("fuzzing") as slot:
+    campaign.restore(slot.restore(campaign.state()))
+    steps = iter(campaign)
+    like = next(steps).arrays()
+    shards = _cases.Shards(job.unfinished / "cases", like, campaign.stats.cases)
+    for cases in steps:
+      shards.append(cases.arrays())
+      slot.offer(campaign.state)
+  shards.join(job.path(cases_file(number)))
+  return dataclasses.asdict(campaign.stats)
 
 
 def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
-  inputs, fuzzer, model = job.inputs, job.inputs.fuzzer, job.model(subject)
-  campaign, split = _campaign(job, subject, twin, 1)
-  gallery, write_seconds = _gallery.Picker(split), 0.0
-  with (
-    _cases.writer(job.path(_workdir.CASES)) as add_cases,
-    _faults.writer(
-      job.path(_workdir.FAULTS), model.class_names, split.stored.names
-    ) as add_faults,
-  ):
-    for cases in campaign:
-      began = time.perf_counter()
-      add_cases(cases.arrays())
-      add_faults(cases)
+  inputs, fuzzer, stats = job.inputs, job.inputs.fuzzer, _find(job, subject, twin, 1)
+  split, classes = inputs.stored_split(job.settings.seed_split), inputs.class_names
+  gallery = _gallery.Picker(split)
+  with _faults.writer(job.path(_workdir.FAULTS), classes, split.stored.names) as add:
+    for cases in _cases.blocks(job.path(_workdir.CASES)):
+      add(cases)
       gallery.add(cases)
-      write_seconds += time.perf_counter() - began
   with _files.atomic(job.path(GALLERY)) as partial:
     np.savez(partial, allow_pickle=False, **gallery.arrays())
-  return dataclasses.asdict(campaign.stats) | {
-    "write_seconds": write_seconds,  # A part of `seconds`.
+  return stats | {
     "fuzzer": job.settings.fuzzer,
     "subject": subject,
     "seed_split": job.settings.seed_split,
@@ -219,14 +226,7 @@ def add_later_round(job: Job, number: int, subject: str, due: Any) -> str:
   """Plans and names the fuzzing of a retrained model, with round one's settings."""
   name, file = f"fuzz{number}", cases_file(number)
   twin = VULNERABLE if job.has(VULNERABLE) else ""
-
-  def run() -> dict[str, Any]:
-    campaign, _ = _campaign(job, subject, twin, number)
-    with _cases.writer(job.path(file)) as add_cases:
-      for cases in campaign:
-        add_cases(cases.arrays())
-    return dataclasses.asdict(campaign.stats)
-
+  run = functools.partial(_find, job, subject, twin, number)
   title, after = f"Round {number}: fuzzing", [subject, twin, "prepare", "fuzz"]
   job.add(Stage(name, title, job.facts.key(), run, after, [file], due))
   return name

@@ -110,5 +110,5 @@ def sort(
     shared.keys() - local - {"cases"},
     kept,
     effective | visitor if scoring and not has_subject else kept,
-    _without(typed, ("workdir", "from")),
+    _without(typed, set(_settings.PASSING) - {"chunk_size"}),
   )

@@ -15,6 +15,7 @@ from twinfuzz_jax.store import _workdir
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
+UNFINISHED = "stages/unfinished"
 ENTIRE = ":entire"  # Marks a source that was trained on with no fifth held out.
 
 
@@ -45,6 +46,7 @@ class Job:
     self.facts = _facts.Facts(inputs)
     self.finished = dict(workdir.stages)  # With those that --from will copy.
     self.planned: dict[str, Stage] = {}
+    self.unfinished = self.path(UNFINISHED)  # The running stage's own folder.
     self._models: dict[str, models.Classifier] = {}
 
   def has(self, stage: str) -> bool:

@@ -34,7 +34,8 @@ def versions() -> dict[str, Any]:
     "python": platform.python_version(),
     **{name: importlib.metadata.version(name) for name in _LIBRARIES},
     "backend": jax.default_backend(),
-    "devices": jax.local_device_count(),
+    "devices": jax.device_count(),
+    "processes": jax.process_count(),
     "kernel": kernels.kernel_path(),
   }
 

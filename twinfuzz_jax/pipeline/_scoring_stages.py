@@ -51,7 +51,7 @@ def _announce(
   passes = size * sum(attack.passes for attack in chosen)
   line = f"  {', '.join(a.name for a in chosen)} on {size} images"
   if passes * model.multiply_adds > _WORTH_ESTIMATING:
-    few = test[: model.chunk_size * jax.local_device_count()]
+    few = test[: model.chunk_size * jax.device_count()]
     for _ in range(2):  # The first call compiles.
       began = time.perf_counter()
       evaluation.predict(model, few, chunk_size=job.settings.chunk_size)

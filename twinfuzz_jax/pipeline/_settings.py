@@ -21,10 +21,20 @@ _TRAINING = ("run", "train", "fuzz", "retrain", "harden", "prioritize")
 _FUZZING = ("run", "fuzz")
 _RETRAINING = ("run", "retrain")
 _HARDENING = ("run", "harden")
+_SHARED = tuple(name for name in COMMANDS if name != "prioritize")
 _SCORING = ("run", "evaluate")
 GATES = ("min_clean", "min_transfer", "min_white_box")
 # These steer one command, and no later one inherits them.
-PASSING = ("workdir", "from", "quiet", "chunk_size")
+PASSING = (
+  "workdir",
+  "from",
+  "quiet",
+  "chunk_size",
+  "coordinator",
+  "num_processes",
+  "process_id",
+  "detect_cluster",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,6 +206,14 @@ FLAGS = {
   "chunk_size": Flag(None, v.whole(1, 2**16), _ALL,
     "Images per device at once. It bounds memory, and changes results by rounding "
     "only. Default: from the model."),
+  "coordinator": Flag(None, str, _SHARED,
+    "For several processes: HOST:PORT of the first, which alone writes results."),
+  "num_processes": Flag(None, v.whole(1), _SHARED,
+    "How many run this same command."),
+  "process_id": Flag(None, v.whole(0), _SHARED,
+    "Which of them this is, from 0."),
+  "detect_cluster": Flag(False, None, _SHARED,
+    "Let JAX ask Slurm, MPI or the cloud for those three."),
   "quiet": Flag(False, None, _ALL,
     "Show no progress; only warnings and the result."),
 }

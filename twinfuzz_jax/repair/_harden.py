@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax import _files, _progress, data, evaluation, kernels, models, training
+from twinfuzz_jax import (
+  _files,
+  _progress,
+  _resume,
+  data,
+  evaluation,
+  kernels,
+  models,
+  training,
+)
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.repair import _harden_step, _hardeners
 from twinfuzz_jax.training import _loop, _schedule, _steps
@@ -162,7 +171,9 @@ def harden(
   recipe = recipe or training.Recipe(
     epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=rate
   )
-  progress = first = start(classifier, train, hardener)
-  for progress in states(first, train, validation, budget, hardener, recipe):  # noqa: B007
-    pass
+  with _resume.loop("hardening", classifier) as slot:
+    progress = slot.restore(start(classifier, train, hardener))
+    for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020
+      milestone = _loop.ends_epoch(progress.training, len(train), recipe)
+      slot.offer(progress, milestone=milestone)
   return finish(progress, validation)

@@ -1,53 +1,72 @@
 """`cases.npz`: written piece by piece, and read with checks."""
 
-import contextlib
 import dataclasses
 import hashlib
+import math
+import os
 import pathlib
 import shutil
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, data
 from twinfuzz_jax.fuzzing import _cases
 
+_BLOCK = 4096
 
-@contextlib.contextmanager
-def writer(path: pathlib.Path) -> Iterator[Callable[[Mapping[str, np.ndarray]], None]]:
-  """Yields a function that appends rows. They wait on disk, a shard per column."""
-  shards: dict[str, Any] = {}
-  headers: dict[str, dict[str, Any]] = {}
-  with contextlib.ExitStack() as stack:
 
-    def append(columns: Mapping[str, np.ndarray]) -> None:
-      for name, rows in columns.items():
-        if name not in shards:
-          shards[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-          headers[name] = {
-            "descr": rows.dtype.str,
-            "fortran_order": False,
-            "shape": (0,),
-          }
-        shards[name].write(np.ascontiguousarray(rows))
-        headers[name]["shape"] = (
-          headers[name]["shape"][0] + len(rows),
-          *rows.shape[1:],
+class Shards:
+  """Cases that wait on disk, a file for each column, until they are joined.
+
+  Args:
+    folder: Where they wait.
+    like: Columns of the right types and shapes.
+    count: How many rows of an interrupted run to keep.
+  """
+
+  def __init__(
+    self, folder: pathlib.Path, like: Mapping[str, np.ndarray], count: int
+  ) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    self._like, self._count = like, count
+    self._paths = {name: folder / f"{i}.bin" for i, name in enumerate(sorted(like))}
+    for name, path in self._paths.items():
+      size = count * like[name].itemsize * math.prod(like[name].shape[1:])
+      path.touch()
+      if path.stat().st_size < size:
+        raise _errors.InputError(
+          f"{path} has lost cases since it was saved. Delete {folder.parent}, and the "
+          "same command fuzzes from the start."
         )
+      os.truncate(path, size)
 
-    yield append
+  def append(self, columns: Mapping[str, np.ndarray]) -> None:
+    for name, path in self._paths.items():
+      with path.open("ab") as file:
+        file.write(np.ascontiguousarray(columns[name]))
+    self._count += len(columns["images"])
+
+  def join(self, path: pathlib.Path) -> None:
     with _files.atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-      for name, shard in shards.items():
+      for name, like in self._like.items():
+        shape = (self._count, *like.shape[1:])
+        header = {"descr": like.dtype.str, "fortran_order": False, "shape": shape}
         # A bare ZipInfo has a fixed date, so equal cases give equal files.
-        with archive.open(
-          zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True
-        ) as member:
-          np.lib.format.write_array_header_1_0(member, headers[name])
-          shard.seek(0)
+        with (
+          archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member,
+          self._paths[name].open("rb") as shard,
+        ):
+          np.lib.format.write_array_header_1_0(member, header)
           shutil.copyfileobj(shard, member, 2**20)
+
+
+def blocks(path: pathlib.Path) -> Iterator[_cases.Cases]:
+  """One of our own files of cases, piece by piece; one empty piece if it has none."""
+  arrays = _files.read_arrays(path)
+  for start in range(0, max(len(arrays["labels"]), 1), _BLOCK):
+    yield _cases.from_arrays({k: a[start : start + _BLOCK] for k, a in arrays.items()})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """A work directory's record of its settings and finished stages."""
 
+import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import pathlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from twinfuzz_jax import _errors, _files
 
 FORMAT_VERSION = 1
-MANIFEST = "stages.json"
+MANIFEST, _LOCK = "stages.json", ".lock"
 RESULTS, FLAGS, REPORT = "results.json", "flags.cfg", "report.html"
 CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
 RANKING = "ranking.csv"
@@ -62,6 +64,30 @@ class Workdir:
       return cls(path, stages=stages, **others)
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{path / MANIFEST} is damaged. {remedy}") from error
+
+  @contextlib.contextmanager
+  def locked(self) -> Iterator[None]:
+    """Keeps other writers out. The system frees the lock of a process that dies."""
+    try:
+      self.path.mkdir(parents=True, exist_ok=True)
+      lock = (self.path / _LOCK).open("a")
+    except OSError as error:
+      raise _errors.InputError(
+        f"Cannot write to {self.path} ({error.strerror}). Choose another --workdir."
+      ) from error
+    with lock:
+      try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Another may have come and gone since this was opened.
+        free = Workdir.open(self.path).stages.keys() == self.stages.keys()
+      except BlockingIOError:
+        free = False
+      if not free:
+        raise _errors.InputError(
+          f"Another command is writing to {self.path}. Wait for it, or branch with "
+          f"--from={self.path}."
+        )
+      yield
 
   def save(self) -> None:
     fields = {k: v for k, v in dataclasses.asdict(self).items() if k != "path"}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from twinfuzz_jax import _errors, _progress, data
+from twinfuzz_jax import _errors, _progress, _resume, data
 from twinfuzz_jax.kernels import _chunks
 from twinfuzz_jax.training._cyclegan import CycleGAN, Discriminator, Generator, Weights
 
@@ -82,8 +82,13 @@ def train(gan: CycleGAN, split: data.Split, recipe: Recipe, seed: int) -> Weight
   channels, domains = split.image_shape[2], halves(split, seed)
   weights = tuple(gan.init(kind, channels, seed) for kind in (Generator, Discriminator))
   weights, moments = jax.device_get((weights, _ADAM.init(weights)))
-  with _progress.bar("CycleGAN", recipe.steps, "steps") as bar:
-    for number in range(recipe.steps):
+  with (
+    _resume.loop("CycleGAN", weights) as slot,
+    _progress.bar("CycleGAN", recipe.steps, "steps") as bar,
+  ):
+    weights, moments = slot.restore((weights, moments))
+    bar.update(int(moments.count))
+    for number in range(int(moments.count), recipe.steps):
       rng = np.random.default_rng([seed, number])
       rows = np.stack([rng.choice(domain, recipe.batch_size) for domain in domains])
       rate = np.float32(recipe.learning_rate * min(2 - 2 * number / recipe.steps, 1))
@@ -97,4 +102,5 @@ def train(gan: CycleGAN, split: data.Split, recipe: Recipe, seed: int) -> Weight
         )
       bar.set_postfix_str(f"cycle error {cycle / 2:.3f}", refresh=False)
       bar.update()
+      slot.offer((weights, moments))
   return weights[0]

@@ -1,12 +1,13 @@
 """The host's side of training: feeding the steps, and watching the loss."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, data, models
+from twinfuzz_jax import _errors, _progress, _resume, data, models
 from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.training import _schedule, _steps
 from twinfuzz_jax.training._schedule import Recipe
@@ -75,6 +76,10 @@ def follow(
       yield state
 
 
+def ends_epoch(state: _steps.State, count: int, recipe: Recipe) -> bool:
+  return state.done % math.ceil(count / recipe.batch_size) == 0
+
+
 def on_device(classifier: models.Classifier) -> models.Classifier:
   return jax.tree.map(jnp.asarray, jax.device_get(classifier))
 
@@ -108,6 +113,9 @@ def train(
 ) -> models.Classifier:
   """Trains a fresh or trained model on labelled splits, shuffled together."""
   splits = [splits] if isinstance(splits, data.Split) else splits
-  for state in states(_steps.start(classifier), splits, recipe or Recipe()):
-    classifier = state.classifier
-  return on_device(classifier)
+  recipe, count = recipe or Recipe(), sum(map(len, splits))
+  with _resume.loop("training", classifier, count, recipe.epochs, recipe.seed) as slot:
+    state = slot.restore(_steps.start(classifier))
+    for state in states(state, splits, recipe):  # noqa: B020
+      slot.offer(state, milestone=ends_epoch(state, count, recipe))
+  return on_device(state.classifier)

@@ -1,0 +1,230 @@
+"""A run that is stopped, killed or out of room ends as an unbroken one would."""
+
+import errno
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+from commands import BRIEF, BRIEF_FUZZERS, SMALL, results, twinfuzz
+
+from twinfuzz_jax import fuzzing, kernels, models
+from twinfuzz_jax.fuzzers import _names
+from twinfuzz_jax.fuzzing import _cases
+from twinfuzz_jax.pipeline import _keeping
+from twinfuzz_jax.store import _checkpoint
+
+RUN = (*SMALL, *BRIEF, "--retrain_epochs=1", "--harden_epochs=2", "--attacks=pgd")
+RUN += ("--num_cases=600", "--batch_size=128", "--attack_size=100")
+
+
+def outcome(workdir):
+  """Everything that must repeat, to the bit."""
+  files = [*workdir.glob("models/*/weights.npz"), workdir / "cases.npz"]
+  arrays = {
+    (*p.relative_to(workdir).parts, k): a.tobytes()
+    for p in files
+    for k, a in np.load(p).items()
+  }
+  counts = {
+    k: v
+    for k, v in results(workdir)["fuzz"].items()
+    if "seconds" not in k and k != "timeline"
+  }
+  return (
+    arrays,
+    counts,
+    results(workdir)["models"],
+    (workdir / "faults.csv").read_text(),
+  )
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+  workdir = tmp_path_factory.mktemp("unbroken")
+  twinfuzz("run", *RUN, f"--workdir={workdir}")
+  return workdir
+
+
+def interrupt(monkeypatch, action, every):
+  """Calls `action` just before each so many offers of a loop's state."""
+  offer, count = _keeping._Slot.offer, iter(range(1, 10**6))
+
+  def counted(*arguments, **keywords):
+    if next(count) % every == 0:
+      action()
+    offer(*arguments, **keywords)
+
+  monkeypatch.setattr(_keeping._Slot, "offer", counted)
+
+
+def test_a_run_that_is_stopped_in_every_stage_ends_with_the_same_bits(
+  unbroken, tmp_path, monkeypatch
+):
+  # Each loop is stopped once, after its first step.
+  restore, fresh = _keeping._Slot.restore, []
+
+  def noted(slot, first):
+    restored = restore(slot, first)
+    fresh.append(restored is first)
+    return restored
+
+  monkeypatch.setattr(_keeping._Slot, "restore", noted)
+  interrupt(monkeypatch, lambda: fresh[-1] and signal.raise_signal(signal.SIGTERM), 1)
+  # Twins, two attacks for examples, fuzzing, three more models; a freeze, an attack.
+  for _ in range(10):
+    error = twinfuzz("run", *RUN, f"--workdir={tmp_path}", code=143).err
+    assert f"--workdir={tmp_path} resumes" in error
+  assert "hardened" in os.listdir(tmp_path / "models")
+  monkeypatch.undo()
+  assert "resuming from a checkpoint" in twinfuzz("run", f"--workdir={tmp_path}").err
+  assert outcome(tmp_path) == outcome(unbroken)
+  assert not os.listdir(tmp_path / "stages/unfinished")
+
+
+def test_a_full_disk_and_a_damaged_checkpoint_lose_only_the_latest_steps(
+  unbroken, tmp_path, monkeypatch
+):
+  def fill():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+  flags = ("fuzz", f"--from={unbroken}", "--num_cases=601", f"--workdir={tmp_path}/a")
+  monkeypatch.setattr(_keeping, "_EVERY_SECONDS", 0)
+  monkeypatch.setattr(_keeping, "_WORK_PER_SAVE", 0)
+  interrupt(monkeypatch, fill, 3)
+  assert "The disk is full" in twinfuzz(*flags, code=2).err
+  monkeypatch.undo()
+  files = [p for p in tmp_path.glob("a/stages/unfinished/*/*/*/1/**/*") if p.is_file()]
+  os.truncate(max(files, key=os.path.getsize), 100)
+  error = twinfuzz(*flags).err
+  assert "is damaged" in error
+  assert "resuming" in error
+  ours, theirs = (
+    np.load(each / "cases.npz")["images"] for each in (tmp_path / "a", unbroken)
+  )
+  np.testing.assert_array_equal(ours[:600], theirs)
+
+
+def test_running_out_of_memory_names_the_flag_and_lowering_it_resumes(
+  tmp_path, monkeypatch
+):
+  def exhaust():
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
+
+  flags = ("train", *SMALL, *BRIEF, f"--workdir={tmp_path}")
+  monkeypatch.setattr(_keeping, "_WORK_PER_SAVE", 0)
+  interrupt(monkeypatch, exhaust, 2)
+  assert "lower --chunk_size" in twinfuzz(*flags, code=2).err
+  monkeypatch.undo()
+  assert "resuming" in twinfuzz(*flags, "--chunk_size=64").err
+
+
+def test_a_second_writer_is_refused_until_the_first_is_gone(unbroken):
+  with (unbroken / ".lock").open() as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    assert "Another command" in twinfuzz("run", f"--workdir={unbroken}", code=2).err
+  twinfuzz("run", f"--workdir={unbroken}")
+
+
+def test_a_checkpoint_keeps_any_array_and_the_state_before_it(tmp_path):
+  arrays = {
+    "a/b": np.float16([[1.5]]),
+    "empty": np.zeros((0, 3)),
+    "flag": np.array(True),
+  }
+  for _ in range(3):
+    _checkpoint.write(tmp_path, arrays)
+  assert sorted(os.listdir(tmp_path)) == ["1", "2"]
+  for name, array in _checkpoint.read(tmp_path).items():
+    np.testing.assert_array_equal(array, arrays[name], strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BRIEF_FUZZERS)
+def test_each_fuzzer_goes_on_from_its_state(name, twins, sample):
+  fuzzer = _names.named(name, BRIEF_FUZZERS[name])
+  prepared = fuzzer.prepare and fuzzer.prepare(twins[0], sample.train, 0)
+  options = fuzzing.Options(num_cases=2**30, num_seeds=96, batch_size=32, chunk_size=16)
+  inputs = (fuzzer, twins[0], sample.train, kernels.Budget(0.1), options)
+  first, second = (
+    fuzzing.Campaign(*inputs, vulnerable=twins[1], prepared=prepared) for _ in range(2)
+  )
+  steps = iter(first)
+  for _ in range(3):
+    next(steps)
+  second.restore(jax.tree.map(np.array, first.state()))
+  next(again := iter(second))
+  expected, found = (
+    _cases.join([next(each) for _ in range(4)]) for each in (steps, again)
+  )
+  assert len(found)
+  jax.tree.map(np.testing.assert_array_equal, found.arrays(), expected.arrays())
+
+
+def launch(*arguments, devices=2):
+  eager = "from twinfuzz_jax.pipeline import _keeping as k; k._WORK_PER_SAVE = 0"
+  code = f"{eager}; import sys; from twinfuzz_jax import cli; sys.exit(cli.main())"
+  env = os.environ | {
+    "JAX_NUM_CPU_DEVICES": str(devices),
+    "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+  }
+  command = [sys.executable, "-c", code, *map(str, arguments)]
+  return subprocess.Popen(
+    command, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+  )
+
+
+def wait_for(process, text):
+  assert any(text in line for line in process.stderr)
+
+
+@pytest.mark.slow
+def test_kills_change_nothing(unbroken, tmp_path):
+  for title in ("the resistant", "Fuzzing", "the hardened", "`control`"):
+    with launch("run", *RUN, f"--workdir={tmp_path}") as process:
+      wait_for(process, title)
+      deadline = time.monotonic() + 5
+      while time.monotonic() < deadline and not any(
+        tmp_path.glob("stages/unfinished/*/*/*/0")
+      ):
+        time.sleep(0.01)
+      process.kill()
+  twinfuzz("run", *RUN, f"--workdir={tmp_path}")
+  assert outcome(tmp_path) == outcome(unbroken)
+
+
+def pair(*arguments):
+  with socket.create_server(("127.0.0.1", 0)) as probe:
+    flags = (f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2")
+  return [launch(*arguments, *flags, f"--process_id={i}", devices=1) for i in range(2)]
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one(unbroken, tmp_path):
+  for process in pair("run", *RUN, f"--workdir={tmp_path}"):
+    assert process.wait(300) == 0, process.stderr.read()
+  assert results(tmp_path)["versions"]["processes"] == 2
+  for name in ("vulnerable", "hardened"):
+    ours, theirs = (
+      models.load(w / "models" / name).params for w in (tmp_path, unbroken)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
+  assert outcome(tmp_path)[1:3] == outcome(unbroken)[1:3]
+
+
+@pytest.mark.slow
+def test_when_one_process_dies_the_other_exits(tmp_path):
+  first, second = pair("train", *SMALL, "--epochs=100000", f"--workdir={tmp_path}")
+  try:
+    wait_for(second, "Training")
+    second.kill()
+    assert first.wait(90) != 0
+  finally:
+    first.kill()

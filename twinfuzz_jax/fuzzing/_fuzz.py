@@ -1,0 +1,57 @@
+"""A whole campaign in one call."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinfuzz_jax import data, kernels, models
+from twinfuzz_jax.fuzzing import _cases, _options, _parts, _stats
+from twinfuzz_jax.fuzzing._loop import Campaign
+
+
+class Findings(NamedTuple):
+  """What `fuzz` returns."""
+
+  cases: _cases.Cases
+  stats: _stats.Stats
+
+
+def fuzz(
+  fuzzer: _parts.Fuzzer,
+  subject: models.Classifier,
+  split: data.Split,
+  budget: kernels.Budget,
+  options: _options.Options | None = None,
+  *,
+  vulnerable: models.Classifier | None = None,
+  resistant: models.Classifier | None = None,
+  starts: np.ndarray | None = None,
+  prepared: Any = None,
+) -> Findings:
+  """Fuzzes a model and returns all cases in memory. `Campaign` streams them.
+
+  Args:
+    fuzzer: The method.
+    subject: The model under test.
+    split: The clean images to start from. Without labels, the subject's
+      predictions stand in.
+    budget: The ball around each clean image.
+    options: The pool, limits and sizes.
+    vulnerable: The subject's weaker twin, on which candidates are made.
+    resistant: Or its stronger twin, which then guides mutation.
+    starts: Candidates in place of attacks' outcomes, one for each row of `split`.
+    prepared: What `fuzzer.prepare` returned earlier; by default it is called on
+      `split`.
+  """
+  campaign = Campaign(
+    fuzzer,
+    subject,
+    split,
+    budget,
+    options,
+    vulnerable=vulnerable,
+    resistant=resistant,
+    starts=starts,
+    prepared=prepared,
+  )
+  return Findings(_cases.join(list(campaign)), campaign.stats)

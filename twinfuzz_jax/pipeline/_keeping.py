@@ -1,0 +1,100 @@
+"""Decides when a stage's loops are saved: now and then, and on a signal to stop."""
+
+import contextlib
+import pathlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import _progress, _resume
+from twinfuzz_jax.store import _checkpoint
+
+T = TypeVar("T")
+
+_EVERY_SECONDS = 10.0
+_WORK_PER_SAVE = (
+  25  # Saves wait until the work since the last is so many times its cost.
+)
+_FIRST_COST = 0.1  # Seconds; a guess.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(KeyboardInterrupt):
+  """A signal ended the command."""
+
+  def __init__(self, number: int) -> None:
+    super().__init__()
+    self.number = number
+
+
+def _flat(state: Any) -> dict[str, Any]:
+  leaves = jax.tree.leaves_with_path(state)
+  return {jax.tree_util.keystr(p, simple=True, separator="/"): a for p, a in leaves}
+
+
+class _Slot(_resume.Slot):
+  def __init__(self, keeper: "Keeper", folder: pathlib.Path) -> None:
+    self._keeper, self._folder = keeper, folder
+    self._since, self._cost = time.monotonic(), _FIRST_COST
+
+  def restore(self, first: T) -> T:
+    # Only what an earlier run left, which every process sees alike.
+    if self._folder not in self._keeper.inherited:
+      return first
+    self._keeper.inherited.remove(self._folder)
+    if not (saved := _checkpoint.read(self._folder)):
+      return first
+    _progress.log.info("  resuming from a checkpoint")
+    return jax.tree.unflatten(jax.tree.structure(first), map(saved.get, _flat(first)))
+
+  def offer(self, state: Any, *, milestone: bool = False) -> None:
+    now, stop = time.monotonic(), self._keeper.signalled
+    wait = max(0 if milestone else _EVERY_SECONDS, _WORK_PER_SAVE * self._cost)
+    if (stop or now - self._since >= wait) and jax.process_index() == 0:
+      leaves = _flat(state() if callable(state) else state)
+      arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
+      self._cost = time.monotonic() - now + _checkpoint.write(self._folder, arrays)
+      self._since = time.monotonic()
+    if stop:
+      raise Stopped(stop)
+
+
+class Keeper:
+  """Keeps one stage's loops in `folder`."""
+
+  def __init__(self, folder: pathlib.Path) -> None:
+    self._folder, self.inherited = folder, set(folder.glob("*"))
+    self.signalled = 0
+
+  @contextlib.contextmanager
+  def __call__(self, identity: str) -> Iterator[_resume.Slot]:
+    # A step may change its state in place, so a signal waits for the next offer.
+    with on_signal(self._defer):
+      yield _Slot(self, self._folder / identity)
+    if self.signalled:
+      raise Stopped(self.signalled)
+
+  def _defer(self, number: int, _: Any) -> None:
+    if self.signalled:
+      raise Stopped(number)
+    self.signalled = number
+
+
+def stop_now(number: int, _: Any) -> None:
+  raise Stopped(number)
+
+
+@contextlib.contextmanager
+def on_signal(handler: Callable[[int, Any], None]) -> Iterator[None]:
+  numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+  before = {number: signal.signal(number, handler) for number in numbers}
+  try:
+    yield
+  finally:
+    for number, old in before.items():
+      signal.signal(number, old)
