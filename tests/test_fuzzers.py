@@ -316,3 +316,12 @@ def test_what_cannot_work_is_refused(name, settings, message):
   model = models.wrap(lambda x: x[:, 0, :, 0] - 1, (2, 2, 1))
   with pytest.raises(InputError, match=message):
     fuzz(_names.named(name, settings), model, data.from_arrays(np.zeros((3, 2, 2, 1))))
+
+
+@slow
+def test_a_blackout_that_rests_keeps_its_fifty_steps(twins, sample):
+  fuzzer = fuzzers.deepxplore(peers=[twins[0], twins[0]], constraint="blackout")
+  stats = fuzz(
+    fuzzer, twins[0], sample.train[:16], max_mutations=800, batch_size=16
+  ).stats
+  assert (stats.stopped_by, stats.queued) == ("max_mutations", 49 * 16)

@@ -121,14 +121,15 @@ def test_hardening_withstands_a_fresh_attack(twins, sample):
     ([0.1, 0.6, 0.02, 0.01], 0.9, True, 1),
     ([0.04, 0.01, 0.3, 0.4], 0.8, False, 3),
     ([0.1, 0.1, 0.1, 0.1], 0.1, True, 3),
+    ([0.1, 0.0, 0.03, 0.0], [0.1, 0.8, 0.8, 0.8], False, 2),
   ],
 )
 def test_a_collapse_is_seen_and_the_best_checkpoint_kept(
   white_box, clean, collapsed, chosen
 ):
-  checks = [repair.Check(0, 0, clean, each) for each in white_box]
+  checks = [repair.Check(0, 0, *pair) for pair in np.broadcast(clean, white_box)]
   assert _harden.collapsed(checks, chance=0.1) == collapsed
-  assert _harden._chosen(np.array(white_box)) == chosen
+  assert _harden._chosen(checks, chance=0.1) == chosen
 
 
 def test_a_loss_that_turns_nan_leaves_the_last_good_weights(twins, tmp_path):

@@ -54,6 +54,39 @@ def test_a_ranking_ignores_labels_and_is_then_scored_by_them(folder, twins):
   assert pathlib.Path("a/report.html").read_text().count("<img") == 24
   error = twinfuzz(*flags, "--cases=cases.npz", "--method=be_st", "--workdir=c", code=2)
   assert "reads labels" in error.err
+  assert not pathlib.Path("c").exists()
+  np.savez("one.npz", images=images[:1])
+  assert "ranked 1 inputs of one.npz" in twinfuzz(*flags, "--cases=one.npz").out
+
+
+def test_a_ranking_is_never_taken_for_one_of_other_inputs(folder):
+  flags = (*SMALL, "--model=m", "--workdir=w")
+  twinfuzz(
+    "prioritize", *flags, "--method=coverage", '--method_args={"parameter": 0.2}'
+  )
+  twinfuzz("fuzz", *flags, *FEW, "--fuzzer=none")
+  assert "its split is unset but was test" in twinfuzz("prioritize", *flags, code=2).err
+  assert (
+    "ranks other inputs"
+    in twinfuzz("retrain", *flags, "--select=w/ranking.csv", code=2).err
+  )
+  assert "--cases=" in twinfuzz("prioritize", "--from=w", "--seed=1", code=2).err
+  twinfuzz("prioritize", "--from=w", "--workdir=b", "--cases=cases.npz")
+  twinfuzz("retrain", "--workdir=b", "--select_size=10", "--retrain_epochs=1")
+  assert (
+    "fuzz"
+    in json.loads(pathlib.Path("b/stages.json").read_text())["stages"]["retrained"][
+      "after"
+    ]
+  )
+
+
+def test_surprise_is_never_measured_against_the_inputs_themselves(folder):
+  twinfuzz(
+    "prioritize", "--model=m", "--dataset=cases.npz", "--method=dsa", "--workdir=w"
+  )
+  assert len(ranking("w")) == 40
+  assert all(float(row["score"]) > 0 for row in ranking("w"))
 
 
 def test_a_folder_is_ranked_whole_with_its_file_names_as_text(folder):

@@ -21,18 +21,19 @@ def pool():
     data.from_arrays(images, np.arange(30) % 3)
     for images in RNG.random((2, 30, 2, 2), "f")
   )
-  return selection.Pool(inputs, model, origins=origins, budget=kernels.Budget(0.2))
+  return selection.Pool(inputs, model, origins=origins, budget=kernels.Budget(0.6))
 
 
 def test_scores_match_a_linear_models_closed_forms(pool):
   x, x0 = (split.images.reshape(30, 4) for split in (pool.inputs, pool.origins))
   p = special.softmax(x @ WEIGHTS, 1)
+  x0 = np.where(abs(x - x0).max(1, keepdims=True) > 0.6, x, x0)
   g = (p - np.eye(3)[pool.labels]) @ WEIGHTS.T
   for ranking, expected in (
     (selection.deepgini(pool), 1 - (p**2).sum(1)),
     (selection.loss(pool), -np.log(p[np.arange(30), pool.labels])),
-    (selection.fol(pool), (0.2 * abs(g) - (x - x0) * g).sum(1)),
-    (selection.fol(pool, norm="l2"), 0.2 * np.linalg.norm(g, axis=1)),
+    (selection.fol(pool), (0.6 * abs(g) - (x - x0) * g).sum(1)),
+    (selection.fol(pool, norm="l2"), 0.6 * np.linalg.norm(g, axis=1)),
   ):
     np.testing.assert_allclose(ranking.scores, expected, atol=1e-5)
     np.testing.assert_array_equal(ranking.order, np.argsort(-expected))

@@ -40,6 +40,7 @@ def _one_entry_of_each_seed(episodes: int) -> fuzzing.Scheduler:
     choose=choose,
     intake=lambda waiting, size: size - waiting.is_seed.sum(),
     batch_size=128,
+    patience=episodes,
   )
 
 

@@ -122,16 +122,18 @@ def deepxplore(
 
   def measure(child: Observation) -> Any:
     active = [view.neurons("layer") > threshold for view in _views(child)]
-    return _disagree(child), child.entry_state[0], active
+    # Blackout draws a new patch; any other constraint would stay where it is.
+    stuck = (child.image == child.visit_state).all() & (constraint != "blackout")
+    return _disagree(child), ~stuck & (child.entry_state[0] < steps), active
 
   def merge(c: fuzzing.Children) -> fuzzing.Merged:
-    found, count, active = c.measures
+    found, goes_on, active = c.measures
     counts = (found & c.real)[..., None]
     covered = [
       old | (new & counts).any((0, 1))
       for old, new in zip(c.run_state, active, strict=True)
     ]
-    return fuzzing.Merged(~found & (count < steps), None, covered)
+    return fuzzing.Merged(~found & goes_on, None, covered)
 
   def init_run(model: models.Classifier, prepared: Any) -> Any:
     every = (model, *(prepared[name] for name in _PEERS))
@@ -143,7 +145,10 @@ def deepxplore(
     given=given,
     check=check,
     mutator=fuzzing.Mutator(
-      step, init=lambda _: (jnp.int32(0), jnp.zeros(3, jnp.int32)), may_rest=True
+      step,
+      init=lambda _: (jnp.int32(0), jnp.zeros(3, jnp.int32)),
+      begin=lambda parent, _: parent.image,
+      may_rest=True,
     ),
     case_filters=[fuzzing.Filter("disagreement", _disagree, remedy=remedy)],
     feedback=fuzzing.Feedback(measure, merge, init_run=init_run),

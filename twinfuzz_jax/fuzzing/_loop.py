@@ -30,7 +30,7 @@ REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
 # The queue's capacity. Its last batch is kept for seeds, and children that do not fit
 # are not queued.
 _QUEUED_BATCHES = 9
-_DRY_STEPS, _DRY_CYCLES = 10, 3  # It gives up after this long without a case.
+_DRY_STEPS = 10  # The fewest steps without a case after which it gives up.
 
 
 def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
@@ -121,7 +121,7 @@ class Campaign:
     self._found = np.zeros(self._seeds.capacity, np.int64)
     self._seen, self._tally = _cases.Seen(), _stats.Tally(self.stats)
     self._removed: collections.Counter[str] = collections.Counter()
-    self._dry_steps = self._dry_parents = 0
+    self._dry_steps = self._dry_visits = 0
 
   def __iter__(self) -> Iterator[_cases.Cases]:
     stats, began = self.stats, time.perf_counter()
@@ -161,7 +161,7 @@ class Campaign:
       "run_state": self._context.run_state,
       "seen": self._seen.bytes,
       "tally": self._tally.state(),
-      "counts": _snapshot.pack([self._removed, self._dry_steps, self._dry_parents]),
+      "counts": _snapshot.pack([self._removed, self._dry_steps, self._dry_visits]),
     }
 
   def restore(self, state: dict[str, Any]) -> None:
@@ -173,7 +173,7 @@ class Campaign:
     self._context = dataclasses.replace(self._context, run_state=state["run_state"])
     self._seen.bytes = state["seen"]
     self._tally.restore(state["tally"])
-    removed, self._dry_steps, self._dry_parents = _snapshot.unpack(state["counts"])
+    removed, self._dry_steps, self._dry_visits = _snapshot.unpack(state["counts"])
     self._removed = collections.Counter(removed)
 
   def _limit_reached(self) -> str:
@@ -186,8 +186,8 @@ class Campaign:
     for name, amount in spent.items():
       if getattr(options, name) is not None and amount >= getattr(options, name):
         return name
-    cycles = self._dry_parents / max(stats.seeds, 1)
-    dry = self._dry_steps >= _DRY_STEPS and cycles >= _DRY_CYCLES
+    cycles = self._dry_visits / max(stats.seeds, 1)
+    dry = self._dry_steps >= _DRY_STEPS and cycles >= self._fuzzer.scheduler.patience
     return "no_new_cases" if dry and self._seeds.all_visited else ""
 
   def _refill(self) -> str:
@@ -303,7 +303,9 @@ class Campaign:
     self._tally.add(cases)
     stats.mutants_removed = dict(self._removed)
     self._dry_steps = 0 if len(cases) else self._dry_steps + 1
-    self._dry_parents = 0 if len(cases) else self._dry_parents + len(places)
+    self._dry_visits = (
+      0 if len(cases) else self._dry_visits + int(parents.is_seed.sum())
+    )
     return cases
 
   def _admit(self, hashes: np.ndarray, ids: np.ndarray) -> np.ndarray:

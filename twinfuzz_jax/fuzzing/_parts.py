@@ -34,7 +34,7 @@ class Mutator:
   init: Callable[[Observation], PyTree] = _no_state  # A seed's `entry_state`.
   # (parent, key) -> the `visit_state` that all of its children see.
   begin: Callable[[Observation, jax.Array], PyTree] | None = None
-  may_rest: bool = False  # A child that equals its parent can still be a case.
+  may_rest: bool = False  # A child that equals its parent still counts.
 
   def __post_init__(self) -> None:
     _errors.check_number("The mutations per visit", self.children, 1, 1000, whole=True)
@@ -124,6 +124,7 @@ class Scheduler:
   # (queue, batch size) -> how many seeds join first. They cycle.
   intake: Callable[[Waiting, int], int] = _top_up
   batch_size: int = 2048  # The most that the default batch size may be.
+  patience: int = 3  # A run gives up after so many visits to each seed without a case.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

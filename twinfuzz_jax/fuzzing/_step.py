@@ -211,7 +211,8 @@ def step(
       "A mutator must keep the structure of the entry_state that its `init` returns."
     )
   real = jnp.arange(judged[UNMOVED].shape[1]) < parents.energy[:, None]
-  moved, scores = real & judged[UNMOVED], (judged["scores"], thresholds)
+  may_rest = fuzzer.mutator is None or fuzzer.mutator.may_rest
+  moved, scores = real & (may_rest | judged[UNMOVED]), (judged["scores"], thresholds)
   eligible = _survivors(fuzzer.queue_filters, *scores, moved)[-1]
   merged = _parts.Merged(jnp.zeros_like(real), seed_state, context.run_state)
   if fuzzer.feedback:
@@ -221,8 +222,7 @@ def step(
       _parts.Children(judged["measure"], eligible, real, seeds, *merged[1:3], keys)
     )
 
-  may_rest = fuzzer.mutator is None or fuzzer.mutator.may_rest
-  masks = _survivors(fuzzer.case_filters, *scores, real if may_rest else moved)
+  masks = _survivors(fuzzer.case_filters, *scores, moved)
   kept = masks[-1] & merged.keep
   failed = jnp.stack([*masks, kept, kept & judged[UNDECIDED]]).sum(0)
   return Outcome(

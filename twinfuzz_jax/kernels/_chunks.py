@@ -35,7 +35,7 @@ def use_all_cores() -> None:
 
 
 def mesh(most: int) -> jax.sharding.Mesh:
-  """Up to `most` devices, along `AXIS`. Work too small for all stays in each process."""
+  """Up to `most` devices, along `AXIS`. Work too small to share stays local."""
   devices = jax.devices() if most >= jax.device_count() else jax.local_devices()
   return jax.sharding.Mesh(np.array(devices[: max(most, 1)]), (AXIS,))
 

@@ -1,5 +1,6 @@
 """Which of a file's cases a model is retrained on."""
 
+import pathlib
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from twinfuzz_jax import _errors, _plugins, data, models, selection
 from twinfuzz_jax.pipeline import _facts
 from twinfuzz_jax.pipeline._job import Job
 from twinfuzz_jax.selection import _names
-from twinfuzz_jax.store import _cases, _ranking
+from twinfuzz_jax.store import _cases, _ranking, _workdir
 
 
 def scored_split_error(source: object) -> _errors.InputError:
@@ -32,21 +33,20 @@ def trainable(job: Job, cases: _cases.StoredCases) -> np.ndarray:
   return ~(foreign & cases.made_from(inputs.validation))
 
 
-def _keywords(job: Job) -> dict[str, Any]:
-  # Those of `prioritize` are inherited, and must not reach the default.
-  return {} if job.settings.select == "random" else job.settings.method_args
-
-
 def key(job: Job) -> dict[str, Any]:
   """The selection's part of a stage's key. Checks the method and its settings too."""
   s = job.settings
   if _ranking.is_ranking(s.select):
     method: Any = _facts.hashed(_ranking.read(s.select, 2**62).tolist())
     return {"select": method, "select_size": s.select_size}
-  _names.named(s.select, _keywords(job))
+  train = job.inputs.dataset.train
+  empty = selection.Pool(
+    train[:0].with_labels(np.zeros(0)), job.inputs.model, train=train
+  )
+  _names.check(s.select, s.method_args, empty)
   if s.select != "random" and s.select_size is None:
     job.inputs.warnings.append("Without --select_size, --select takes every case.")
-  method, settings = _plugins.fingerprint(s.select), _facts.of_keywords(_keywords(job))
+  method, settings = _plugins.fingerprint(s.select), _facts.of_keywords(s.method_args)
   return {"select": method, "select_size": s.select_size, "selector's args": settings}
 
 
@@ -66,13 +66,32 @@ def pool_of(
   )
 
 
+def ranked(path: str, cases: _cases.StoredCases) -> np.ndarray:
+  """A ranking's order; if it lies where it was made, it must be of these cases."""
+  file = pathlib.Path(path)
+  record = _workdir.Workdir.open(file.parent).stages.get("ranking")
+  ours = record and file.name == _workdir.RANKING
+  if ours and record.result["sha256"] != cases.split.with_labels(None).fingerprint():  # type: ignore[union-attr]
+    raise _errors.InputError(
+      f"{path} ranks other inputs than {cases.path}. Give the --cases that it was "
+      "made for."
+    )
+  return _ranking.read(path, len(cases.split))
+
+
 def rows(job: Job, cases: _cases.StoredCases, model: models.Classifier) -> np.ndarray:
   """The cases that `model` is to be trained on."""
   s, count = job.settings, len(cases.split)
   order, size = np.arange(count), s.select_size
   if _ranking.is_ranking(s.select):
-    order = _ranking.read(s.select, count)
+    order = ranked(s.select, cases)
   elif count and size is not None:
-    order = _names.named(s.select, _keywords(job))(pool_of(job, cases, model)).order
+    order = _names.named(s.select, s.method_args)(pool_of(job, cases, model)).order
   order = order[trainable(job, cases)[order]]
-  return order[: round(size * count) if isinstance(size, float) else size]
+  order = order[: round(size * count) if isinstance(size, float) else size]
+  if count and not len(order):
+    raise _errors.InputError(
+      f"The selection takes none of the {count} cases. Check --select and "
+      "--select_size, or train the control with --cases=none."
+    )
+  return order

@@ -179,7 +179,7 @@ def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Ou
   if path := flags.visitor.get("model"):
     opened = inputs.open_model(path, _settings.Settings(flags.visitor))
     visitor = Scored(GIVEN, inputs.fit(opened), path)
-  job = Job(inputs, workdir, source.path, command)
+  job = Job(inputs, workdir, source, command)
   evaluations = _make_plan(job, command, source, flags.binding, visitor)
   gates, gated = _gate.floors(job.settings) if command == "evaluate" else {}, None
   if gates:

@@ -13,6 +13,8 @@ Flags = dict[str, Any]
 
 _OF_A_MODEL = ("mean", "std", "definition")
 _OF_AN_EVALUATION = ("attacks", "attack_args", "suite", "cases", *_settings.GATES)
+# `prioritize` shares these flags with `retrain`, but not their values.
+_OF_A_RANKING = {name: f"prioritize.{name}" for name in ("cases", "method_args")}
 # A new value of the first makes inherited values of the others meaningless.
 _GOVERNS = {
   "dataset": ("test_dataset", "test_domain", "class_names", "layout"),
@@ -61,6 +63,12 @@ def _without(flags: Mapping[str, Any], names: Any) -> Flags:
   return {name: value for name, value in flags.items() if name not in names}
 
 
+def _swapped(flags: Mapping[str, Any]) -> Flags:
+  """Brings `prioritize`'s own values to the front, or puts them back."""
+  names = _OF_A_RANKING | {stored: name for name, stored in _OF_A_RANKING.items()}
+  return {names.get(name, name): value for name, value in flags.items()}
+
+
 def _needs_no_data(s: _settings.Settings) -> bool:
   """Whether the cases can stand in for a data set, which need not fit the model."""
   trained = s.model not in models.ARCHITECTURES and not s.fine_tune
@@ -81,6 +89,8 @@ def sort(
     if given[name] not in models.ARCHITECTURES and os.path.exists(path):
       given[name] = os.path.abspath(path)
   inherited = workdir.flags if workdir.commands else source.flags
+  ranking = command == "prioritize"
+  inherited = _swapped(inherited) if ranking else inherited
 
   scoring = command == "evaluate"
   has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}
@@ -98,17 +108,18 @@ def sort(
   # rounds a gate. Only `prioritize` can use a black box.
   foreign = ["cases", *_settings.GATES] if scoring else []
   effective = _merge(_without(inherited, foreign), shared)
-  if command != "prioritize":
+  if not ranking:
     effective = _without(effective, ("black_box", "max_queries"))
   effective.setdefault("suite", "standard" if scoring else "quick")
   typed = given if source is workdir else effective | visitor
-  if command == "prioritize" and _needs_no_data(_settings.Settings(effective)):
+  alone = {*source.stages, *workdir.stages} <= {"ranking"}
+  if ranking and alone and _needs_no_data(_settings.Settings(effective)):
     effective = {"dataset": effective["cases"], **effective}
   return Sorted(
     effective,
     visitor,
     shared.keys() - local - {"cases"},
-    kept,
+    _swapped(kept) if ranking else kept,
     effective | visitor if scoring and not has_subject else kept,
     _without(typed, set(_settings.PASSING) - {"chunk_size"}),
   )

@@ -76,6 +76,9 @@ class Inputs:
 
   def _load_data(self, model: models.Classifier | None) -> data.Dataset:
     s, size = self.settings, self.settings.image_size or []
+    if s.dataset == s.cases:  # They stand in for data that is never read.
+      bare = _cases.read(pathlib.Path(s.cases)).split.with_labels(None)
+      return data.Dataset(bare, bare, ())
     resize = model.resize if model else data.Resize(s.resize or "crop")
     if model and data_load.holds_pictures(s.dataset):
       size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
@@ -203,7 +206,7 @@ class Inputs:
   @functools.cached_property
   def _parts(self) -> tuple[data.Split, data.Split]:
     train = self.dataset.train
-    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / len(train)))
+    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / max(len(train), 1)))
 
   @property
   def validation(self) -> data.Split:

@@ -36,7 +36,11 @@ class Job:
   """One command's view of its directory: the finished stages and the planned ones."""
 
   def __init__(
-    self, inputs: Inputs, workdir: _workdir.Workdir, source: pathlib.Path, command: str
+    self,
+    inputs: Inputs,
+    workdir: _workdir.Workdir,
+    source: _workdir.Workdir,
+    command: str,
   ) -> None:
     self.source = source  # That of --from, else the directory itself.
     self.inputs, self.settings, self.workdir = inputs, inputs.settings, workdir

@@ -121,9 +121,7 @@ def warn_if_near_chance(job: Job, visitor: Scored | None) -> None:
     "--vulnerable": inputs.vulnerable,
   }
   for flag, model in given.items():
-    if (
-      model is None or not inputs.labelled or job.settings.dataset == job.settings.cases
-    ):
+    if model is None or not inputs.labelled:
       continue
     size = min(max(_PROBE_MULTIPLY_ADDS // max(model.multiply_adds, 1), 8), 256)
     part = inputs.dataset.train.first(size)

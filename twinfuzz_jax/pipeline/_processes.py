@@ -17,7 +17,7 @@ _PATIENCE = 30  # Seconds of silence after which a process counts as dead.
 
 
 def join(given: Mapping[str, Any]) -> None:
-  """Connects to the other processes, if the flags name any. Call it before JAX works."""
+  """Connects to any other processes. Call it before JAX does any work."""
   address, count, index = place = [given.get(name) for name in _PLACE]
   detect = given.get("detect_cluster")
   if place == [None] * 3 and not detect:

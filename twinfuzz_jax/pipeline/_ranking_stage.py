@@ -35,7 +35,7 @@ def _black_box(job: Job) -> selection.BlackBox:
         f"{s.black_box} was edited after some answers were stored, and they were "
         "reused. If its model has changed, rank again in a new --workdir."
       )
-    elif (inherited := job.source / _answers_file(job)).exists():
+    elif (inherited := job.source.path / _answers_file(job)).exists():
       with _files.atomic(file) as partial:
         shutil.copy(inherited, partial)
   function, classes = _plugins.resolve(s.black_box), len(job.inputs.class_names)
@@ -100,37 +100,67 @@ def _rank(job: Job, split: str | None) -> dict[str, Any]:
     "method": s.method,
     "inputs": len(ranked),
     "split": split,
+    "file": s.cases if job.cases_given else None,
+    "sha256": pool.inputs.fingerprint(),
     "queries": box and box.queries,
     "facts": dict(ranking.facts),
     "metrics": metrics,
   }
 
 
+def _split_to_rank(job: Job) -> str:
+  method, warnings = job.settings.method, job.inputs.warnings
+  if "fuzz" in job.source.stages:
+    raise _errors.InputError(
+      f"With these settings, the cases of {job.source.path} no longer apply. To rank "
+      f"them all the same, add --cases={job.source.path / _workdir.CASES}."
+    )
+  split = _scoring_stages.split_name(job, [], "prioritize")
+  advice = "Give the training images as --dataset, and these as --test_dataset."
+  if split == "whole" and method in ("dsa", "lsa"):
+    warnings.append(
+      f"{method} measures inputs against training images, so it ranks only the "
+      f"held-out fifth of this set, against the rest. {advice}"
+    )
+    return "test"
+  if split == "whole" and method == "lbt":
+    warnings.append(
+      "The surrogate learns from some of the images that it ranks, which hides their "
+      f"faults. {advice}"
+    )
+  return split
+
+
 def add_ranking(job: Job) -> None:
   """Ranks --cases, else the directory's own, else the images that would be scored."""
-  inputs, s = job.inputs, job.settings
-  _names.named(s.method, s.method_args)
+  inputs, s, train = job.inputs, job.settings, job.inputs.dataset.train
   if s.max_queries and not s.black_box:
     raise _errors.InputError("--max_queries caps a --black_box. Give one, or no cap.")
+  like = (
+    selection.BlackBox(len, len(inputs.class_names)) if s.black_box else inputs.model
+  )
+  _names.check(
+    s.method,
+    s.method_args,
+    selection.Pool(train[:0].with_labels(None), like, train=train),
+  )
   if inputs.trains_twins and not s.black_box:
     _training_stages.add_twins(job)
   elif "dataset" not in s.given and s.method != "random":
     inputs.warnings.append(
       "With no --dataset, the Fashion-MNIST sample stands in for the model's data."
     )
-  own: dict[str, Any] = {
-    "method's args": _facts.of_keywords(s.method_args),
-    "cases": None,
+  cases = job.cases_given and _facts.hashed(inputs.read_cases(s.cases).fingerprint())
+  split = None if cases or job.has("fuzz") else _split_to_rank(job)
+  own = {
+    "settings": _facts.of_keywords(s.method_args),
+    "cases": cases or None,
+    "split": split,
   }
-  split = None
-  if job.cases_given:
-    own["cases"] = _facts.hashed(inputs.read_cases(s.cases).fingerprint())
-  elif not job.has("fuzz"):
-    split = own["split"] = _scoring_stages.split_name(job, [], "prioritize")
   names = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
   key = job.facts.key(*names, **own)
   if s.dataset == s.cases:
     del key["dataset"]
-  after = [job.subject, *([] if job.cases_given else ["fuzz"])]
+  after = [job.subject, *([] if cases else ["fuzz"])]
   run, title = functools.partial(_rank, job, split), f"Ranking by {s.method}"
   job.add(Stage("ranking", title, key, run, after, [_workdir.RANKING, TOP]))

@@ -99,7 +99,8 @@ def _gain(job: Job, latest: dict[str, dict[str, Any]]) -> Any:
   if not latest.keys() >= {RETRAINED, CONTROL}:
     return None
   pair = [latest[name]["stages"] for name in (RETRAINED, CONTROL)]
-  starts = {job.workdir.stages[name].result["start"] for name in (RETRAINED, CONTROL)}
+  made = (job.workdir.stages[name].result for name in (RETRAINED, CONTROL))
+  starts = {(each["start"], each["tunings"]) for each in made}
   if len(starts) > 1 or pair[0].get("frozen") != pair[1].get("frozen"):
     return None
 

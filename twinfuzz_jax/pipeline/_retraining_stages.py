@@ -37,7 +37,7 @@ def retrain(
   splits = _training_stages.training_data(job, job.has(EXAMPLES))
   recipe = job.inputs.recipe(job.settings.retrain_epochs)
   job.save(name, repair.retrain(job.model(start), [*splits, *cases], None, recipe))
-  return {"trained": True, "start": start, "cases": sum(map(len, cases))}
+  return {"trained": True, "start": start, "tunings": 1, "cases": sum(map(len, cases))}
 
 
 def add_retraining(job: Job, name: str) -> None:
@@ -51,7 +51,7 @@ def add_retraining(job: Job, name: str) -> None:
   if name == RETRAINED and given:
     _choosing.trainable(job, inputs.cases)
     if _ranking.is_ranking(s.select):
-      _ranking.read(s.select, len(inputs.cases.split))
+      _choosing.ranked(s.select, inputs.cases)
     if inputs.cases.origin_hashes is None:
       inputs.warnings.append(
         f"{s.cases} has no `origin_hashes`, so it cannot be checked that its cases "
@@ -60,6 +60,8 @@ def add_retraining(job: Job, name: str) -> None:
   elif name == RETRAINED:
     check_own_cases(job)
     after.append("fuzz")
+    if _ranking.is_ranking(s.select) and "fuzz" in job.workdir.stages:
+      _choosing.ranked(s.select, inputs.read_cases(job.path(_workdir.CASES)))
 
   def run() -> dict[str, Any]:
     if name != RETRAINED:

@@ -8,9 +8,11 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, _progress, data, evaluation, selection
 from twinfuzz_jax.pipeline import (
   _choosing,
+  _facts,
   _fuzzing_stages,
   _gate,
   _retraining_stages,
+  _scoring_stages,
   _training_stages,
 )
 from twinfuzz_jax.pipeline._job import CONTROL, RETRAINED, VULNERABLE, Job, Stage
@@ -53,9 +55,8 @@ def _retrain(job: Job, number: int, latest: str) -> dict[str, Any]:
 
 
 def _validate(job: Job, name: str, source: str) -> dict[str, float]:
-  inputs, s = job.inputs, job.settings
-  on = (inputs.split("validation"), inputs.budget)
-  sizes = {"suite": inputs.suite, "seed": s.seed, "chunk_size": s.chunk_size}
+  on = (job.inputs.split("validation"), job.inputs.budget)
+  sizes = _scoring_stages.attack_keywords(job)
   frozen = evaluation.freeze(job.model(source), *on, **sizes)
   scores = evaluation.evaluate(job.model(name), *on, transfer_set=frozen, **sizes)
   found = {
@@ -86,16 +87,16 @@ def _finish(job: Job, name: str, start: str) -> dict[str, Any]:
   numbers = [n for n in range(1, job.settings.rounds + 1) if _is_due(job, n)]
   last = f"{'round' if name == RETRAINED else CONTROL}{numbers[-1]}"
   job.save(name, job.model(last))
+  made = results[last] | {"start": start, "tunings": len(numbers)}
   if name == CONTROL:
-    return results[last] | {"start": start}
+    return made
   floors = _gate.floors(job.settings)
   rounds = [
     results["check0"],
     *(results[f"check{n}"] | results[f"select{n}"] for n in numbers),
   ]
   met = _is_met(job, numbers[-1]) if floors else None
-  return results[last] | {
-    "start": start,
+  return made | {
     "rounds": rounds,
     "floors": floors,
     "met": met,
@@ -112,7 +113,12 @@ def add_rounds(job: Job) -> None:
     raise _errors.InputError("Rounds are judged on validation images. Give more data.")
   source = VULNERABLE if job.has(VULNERABLE) else job.subject
   choosing = tuning | _choosing.key(job)
-  scoring = job.facts.key("eps", "norm", "suite", "attacks")
+  scoring = job.facts.key(
+    "eps",
+    "norm",
+    "attack_size",
+    suite=_facts.hashed(list(map(_facts.of_attacks, job.inputs.suite[:2]))),
+  )
 
   def add(name: str, title: str, key: Any, run: Any, number: int, *after: str) -> None:
     due = functools.partial(_is_due, job, number)

@@ -51,18 +51,18 @@ def _announce(
   passes = size * sum(attack.passes for attack in chosen)
   line = f"  {', '.join(a.name for a in chosen)} on {size} images"
   if passes * model.multiply_adds > _WORTH_ESTIMATING:
-    few = test[: model.chunk_size * jax.device_count()]
+    few, times = test[: 4 * model.chunk_size * jax.device_count()], []
     for _ in range(2):  # The first call compiles.
       began = time.perf_counter()
       evaluation.predict(model, few, chunk_size=job.settings.chunk_size)
-    minutes = (time.perf_counter() - began) / len(few) * passes / 60
-    line += f": about {max(minutes, 0.1):.1f} minutes"
+      times.append(time.perf_counter() - began)
+    line += f": up to about {max(times[-1] / len(few) * passes / 60, 0.1):.1f} minutes"
   else:
     line += ": under a minute or so"
   _progress.log.info(line)
 
 
-def _attack_keywords(job: Job) -> dict[str, Any]:
+def attack_keywords(job: Job) -> dict[str, Any]:
   s, inputs = job.settings, job.inputs
   sizes = {"attack_size": inputs.attack_size, "chunk_size": s.chunk_size}
   return {"suite": inputs.suite, "seed": s.seed, **sizes}
@@ -71,7 +71,7 @@ def _attack_keywords(job: Job) -> dict[str, Any]:
 def _freeze(job: Job, source: str, split: str, output: str) -> dict[str, Any]:
   inputs, model, test = job.inputs, job.model(source), job.inputs.split(split)
   _announce(job, model, inputs.suite.transfer, test)
-  frozen = evaluation.freeze(model, test, inputs.budget, **_attack_keywords(job))
+  frozen = evaluation.freeze(model, test, inputs.budget, **attack_keywords(job))
   images = {f"images/{name}": each for name, each in frozen.images.items()}
   with _files.atomic(job.path(output)) as partial:
     np.savez(partial, allow_pickle=False, labels=frozen.labels, **images)
@@ -115,7 +115,7 @@ def _by_eps(
 def _score(job: Job, scored: Scored, split: str) -> dict[str, Any]:
   inputs, model, test = job.inputs, _model_of(job, scored), job.inputs.split(split)
   _announce(job, model, inputs.suite.white_box, test)
-  scores = evaluation.evaluate(model, test, inputs.budget, **_attack_keywords(job))
+  scores = evaluation.evaluate(model, test, inputs.budget, **attack_keywords(job))
   right = scores.predictions == scores.labels
   count = functools.partial(np.bincount, minlength=model.num_classes)
   attacked = test.first(len(scores.standing))

@@ -61,16 +61,30 @@ def default_rate(
   return float(f"{rate if classifier.source_format == 'builtin' else rate / 4:.2g}")
 
 
-def _chosen(white_box: np.ndarray) -> int:
-  return int(np.flatnonzero(white_box >= white_box.max() - _TIE)[-1])
+def _sample(validation: data.Split, classifier: models.Classifier) -> data.Split:
+  return validation.first(_scores.default_attack_size(classifier, None))
+
+
+def _chance(validation: data.Split) -> float:
+  return np.bincount(validation.require_labels()).max() / len(validation)
+
+
+def _chosen(checks: list[Check], chance: float) -> int:
+  """A model that guesses is robust too, so it comes last."""
+  merit = np.array([c.white_box + (c.clean > chance + _TIE) for c in checks])
+  return int(np.flatnonzero(merit >= merit.max() - _TIE)[-1])
 
 
 def collapsed(checks: list[Check], chance: float) -> bool:
   """Whether white-box accuracy halved from its peak, or the model ended up guessing."""
-  scores = np.array([check.white_box for check in checks])
+  scores = np.array([c.white_box * (c.clean > chance + _TIE) for c in checks])
   peaks = np.maximum.accumulate(scores)
   fell = (scores < peaks / 2) & (peaks - scores > 0.1)
-  return bool(fell.any() or checks[-1].clean <= chance + 0.02)
+  return bool(fell.any() or checks[-1].clean <= chance + _TIE)
+
+
+def _made(checks: np.ndarray) -> list[Check]:
+  return [Check(*row) for row in checks.tolist() if not np.isnan(row[0])]
 
 
 def start(
@@ -96,7 +110,7 @@ def states(
   _loop.check_trainable(best, train, validation)
   schedule = _schedule.Schedule(best, len(train), recipe)
   chunk_size = recipe.chunk_size or best.chunk_size
-  sample = validation.first(_scores.default_attack_size(best, None))
+  sample = _sample(validation, best)
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
 
   def advance(state: _steps.State, call: _schedule.Call) -> tuple[_steps.State, Any]:
@@ -131,7 +145,7 @@ def states(
       )
       when = (state.done / schedule.per_epoch, time.perf_counter() - began)
       checks[slot] = (*when, scores.clean.value, scores.white_box.value)
-      if _chosen(np.nan_to_num(checks[:, 3], nan=-1)) == slot:
+      if _chosen(made := _made(checks), _chance(sample)) == len(made) - 1:
         best = live
       line = "  after %.1f epochs: %.1f%% clean, %.1f%% white-box on validation"
       _progress.log.info(line, when[0], *(100 * checks[slot, 2:]))
@@ -140,12 +154,10 @@ def states(
 
 def finish(progress: Progress, validation: data.Split) -> Hardened:
   best = _loop.on_device(progress.best)
-  checks = [Check(*row) for row in progress.checks.tolist() if not np.isnan(row[0])]
-  if not checks:
+  if not (checks := _made(progress.checks)):
     return Hardened(best, [], None, False)
-  chance = np.bincount(validation.require_labels()).max() / len(validation)
-  chosen = _chosen(np.array([check.white_box for check in checks]))
-  return Hardened(best, checks, chosen, collapsed(checks, chance))
+  chance = _chance(_sample(validation, best))
+  return Hardened(best, checks, _chosen(checks, chance), collapsed(checks, chance))
 
 
 def harden(

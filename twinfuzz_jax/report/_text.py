@@ -1,5 +1,6 @@
 """The results in words, for the page and the terminal alike."""
 
+import pathlib
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -147,8 +148,14 @@ def rounds(results: Results) -> str:
   )
 
 
-def _ranking(ranking: Results) -> str:
-  line = f"`{ranking['method']}` ranked {ranking['inputs']:,} inputs"
+def _ranking(results: Results) -> str:
+  ranking, held_out = results["ranking"], results["data"]["test_is_held_out"]
+  whence = {
+    None: pathlib.PurePath(ranking["file"] or "cases.npz").name,
+    "whole": "the whole set",
+    "test": "a held-out fifth of the set" if held_out else "the test split",
+  }[ranking["split"]]
+  line = f"`{ranking['method']}` ranked {ranking['inputs']:,} inputs of {whence}"
   if ranking["queries"] is not None:
     line += f", with {ranking['queries']:,} queries"
   if not (found := ranking["metrics"]):
@@ -157,7 +164,7 @@ def _ranking(ranking: Results) -> str:
     return f"{line}. {found['note']}"
   ours, best, chance = (found[name] for name in ("ranking", "ceiling", "random"))
   return (
-    f"{line}, of which {percent(found['fault_share'])} are faults. RAUC is "
+    f"{line}. {percent(found['fault_share'])} are faults. RAUC is "
     f"{ours['rauc']:.3f} (random order {chance['rauc']:.3f}, ceiling 1) and APFD "
     f"{ours['apfd']:.3f} (random order {chance['apfd']:.3f}, "
     f"ceiling {best['apfd']:.3f})."
@@ -202,7 +209,7 @@ def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
   lines = [_headline(results)] if results["models"] else []
   if results["ranking"]:
-    lines.append(_ranking(results["ranking"]))
+    lines.append(_ranking(results))
   if results["fuzz"]:
     lines.append(_finds(results))
   if "rounds" in results["saved_models"].get("retrained", {}):

@@ -40,7 +40,7 @@ def coverage(
   """
   model, measure = pool.classifier, evaluation.Criterion(criterion, parameter)
   covered, ranges, size = measure.empty(model), None, pool.chunk_size
-  if measure.needs_ranges:
+  if measure.needs_ranges and pool.inputs:
     ranges = evaluation.neuron_ranges(model, pool.require_train(), chunk_size=size)
   bits, done = _files.scratch((len(pool.inputs), len(covered)), np.int16), 0
   for (block,) in _coverage.blocks(model, pool.inputs, [measure], ranges, size):

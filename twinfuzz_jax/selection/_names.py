@@ -32,3 +32,10 @@ def named(name: str, keywords: Mapping[str, Any]) -> Callable[[Pool], Ranking]:
   method = _plugins.find("method", name, built_in)
   _plugins.check_keywords(name, method, keywords, leading=1)
   return functools.partial(_rank, name, functools.partial(method, **keywords))
+
+
+def check(name: str, keywords: Mapping[str, Any], empty: Pool) -> None:
+  """Shows mistakes before any work: ours check everything, even with no inputs."""
+  method = named(name, keywords)
+  if name in _METHODS:
+    method(empty)

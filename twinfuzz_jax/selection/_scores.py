@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -39,6 +40,8 @@ def loss(pool: Pool) -> Ranking:
 
 def _fol_of(shared: Any, row: Any) -> jax.Array:
   (classifier, budget), (image, label, origin) = shared, row
+  inside = kernels.distance(image, origin, "linf") <= budget.eps + 1e-5
+  origin = jnp.where(inside, origin, image)
   return kernels.fol(
     classifier, image, label, norm=budget.norm, eps=budget.eps, origins=origin
   )
@@ -48,7 +51,7 @@ def fol(pool: Pool, *, norm: str | None = None) -> Ranking:
   """RobOT's first-order loss against the label.
 
   Args:
-    pool: Without its `origins`, each input is the centre of its own ball.
+    pool: An input with no origin, or beyond eps of it, is the centre of its own ball.
     norm: "linf" or "l2"; by default the budget's.
   """
   model, inputs, labels = pool.classifier, pool.inputs, pool.labels

@@ -40,7 +40,9 @@ def _traces(pool: Pool, layer: str | None) -> tuple[Traces, Traces]:
       f"limit is {_MAX_VALUES:,}. Name a narrower layer, or lower --train_size."
     )
   read = _reader(found.name)
-  return map_inputs(read, pool, pool.inputs), map_inputs(read, pool, train)
+  return map_inputs(read, pool, pool.inputs), map_inputs(
+    read, pool, train if pool.inputs else train[:0]
+  )
 
 
 def _squared_distances(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
@@ -112,6 +114,8 @@ def lsa(
   """
   _errors.check_number("features of lsa", features, 1, 4096, whole=True)
   (values, classes), (known, known_classes) = _traces(pool, layer)
+  if not pool.inputs:
+    return Ranking(np.zeros(0))
   kept = np.argsort(-known.var(0), kind="stable")[:features]
   if not by_class:
     classes, known_classes = 0 * classes, 0 * known_classes
