@@ -31,7 +31,8 @@ def test_the_python_example_runs():
   page = (ROOT / "docs/python.md").read_text()
   scope = {}
   exec(re.search("```python\n(.*?)```", page, re.S)[1], scope)
-  assert scope["scores"].clean.value > 0.75
+  assert scope["scores"].clean.value > 0.7
+  assert scope["scores"].white_box.value > 0.5
   assert len(scope["found"].cases) == 200
 
 

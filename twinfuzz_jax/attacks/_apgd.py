@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class _Point(NamedTuple):
 
 
 class _Search(NamedTuple):
-  count: jax.Array
+  turn: jax.Array
   now: _Point
   best: _Point
   previous: jax.Array
@@ -80,17 +80,17 @@ def _search(
     return jax.tree.map(functools.partial(jnp.where, condition), a, b)
 
   def step(s: _Search) -> _Search:
-    x, pull = s.now.image, jnp.where(s.count == 0, 1.0, 0.75)
+    x, pull = s.now.image, jnp.where(s.turn == 0, 1.0, 0.75)
     ahead = kernels.mutate(x, s.now.direction, s.size, image, budget)
     move = pull * (ahead - x) + (1 - pull) * (x - s.previous)
     new, wrong = visit(kernels.project(x + move, image, budget))
     best = either(new.loss > s.best.loss, new, s.best)
     rises = s.rises + (new.loss > s.now.loss)
-    span = jnp.asarray(intervals(steps))[s.count]
+    span = jnp.asarray(intervals(steps))[s.turn]
     check = span > 0
     halve = check & ((rises <= 0.75 * span) | (best.loss <= s.checked))
     return _Search(
-      count=s.count + 1,
+      turn=s.turn + 1,
       now=either(halve, best, new),
       best=best,
       previous=x,
@@ -110,7 +110,7 @@ def _search(
   zero, size, never = jnp.int32(0), jnp.float32(2 * budget.eps), jnp.float32(-jnp.inf)
   x = first.image
   start = _Search(zero, first, first, x, size, zero, never, x, wrong)
-  end = _driver.repeat(step, start, lambda s: s.count < steps, lambda s: s.broken)
+  end = _driver.repeat(step, start, lambda s: s.turn < steps, lambda s: s.broken)
   return jnp.where(end.broken, end.error, end.best.image), end.broken
 
 
@@ -148,7 +148,7 @@ def apgd_t(*, steps: int = 100, targets: int = 9) -> _driver.Attack:
     others = classifier(image).at[label].set(-jnp.inf)
     rivals = jax.lax.top_k(others, min(targets, len(others) - 1))[1]
 
-    def aim(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def aim(carry: Any) -> Any:
       turn, found, broken = carry
       loss = functools.partial(targeted_dlr, label=label, target=rivals[turn])
       own_key = jax.random.fold_in(key, turn + 1)

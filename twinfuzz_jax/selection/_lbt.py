@@ -1,6 +1,7 @@
 """Learning-based testing (Rahman and Eisty, 2025): ranks inputs for a black box."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def by_each_rule(
   """Both rules' rankings, which share all the work."""
   learnt = _surrogate.learn(pool, surrogate, _affordable(pool, queries))
   model, size, splits = learnt.classifier, pool.chunk_size, (learnt.held, pool.inputs)
-  references = {
+  references: dict[str, Any] = {
     "target": [learnt.held.labels, pool.predict(pool.inputs)],
     "published": [evaluation.predict(model, s, chunk_size=size) for s in splits],
   }

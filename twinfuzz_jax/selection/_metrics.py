@@ -57,5 +57,7 @@ def assess(faults: np.ndarray) -> Assessment:
     what = "Every input is a fault" if m else "No input is a fault"
     note = f"{what}, so no order is better than another."
   share, found = m / max(n, 1), np.cumsum([0, *np.asarray(faults, bool)])
-  orders = (found, best, share * np.arange(n + 1))
-  return Assessment(n, m, share, budgets, steps.tolist(), *map(of, orders), note)  # type: ignore[call-arg]
+  chance = of(share * np.arange(n + 1))
+  return Assessment(
+    n, m, share, budgets, steps.tolist(), of(found), of(best), chance, note
+  )

@@ -45,7 +45,7 @@ class Shards:
   def append(self, columns: Mapping[str, np.ndarray]) -> None:
     for name, path in self._paths.items():
       with path.open("ab") as file:
-        file.write(np.ascontiguousarray(columns[name]))
+        file.write(np.ascontiguousarray(columns[name]).data)
     self._count += len(columns["images"])
 
   def join(self, path: pathlib.Path) -> None:

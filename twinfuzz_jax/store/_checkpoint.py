@@ -40,7 +40,7 @@ def write(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
   orbax, began = _orbax(), time.monotonic()
   earlier, raw = _numbered(folder), [_bytes(a) for a in arrays.values()]
   index = [
-    {"name": name, "dtype": a.dtype.name, "shape": a.shape, "crc32": zlib.crc32(b)}
+    {"name": name, "dtype": a.dtype.name, "shape": a.shape, "crc32": zlib.crc32(b.data)}
     for (name, a), b in zip(arrays.items(), raw, strict=True)
   ]
   with _files.atomic(folder / str(int(earlier[-1].name) + 1 if earlier else 0)) as new:
@@ -61,7 +61,7 @@ def _read(path: pathlib.Path) -> dict[str, np.ndarray]:
   stored, arrays = _orbax().restore(path / _ARRAYS), {}
   for i, entry in enumerate(index):
     raw = np.asarray(stored.get(str(i), ()), np.uint8)
-    if zlib.crc32(raw) != entry["crc32"]:
+    if zlib.crc32(raw.data) != entry["crc32"]:
       raise ValueError(f"{entry['name']} has changed")
     arrays[entry["name"]] = raw.view(entry["dtype"]).reshape(entry["shape"])
   return arrays

@@ -12,7 +12,7 @@ _ARRAYS = "arrays.npz"
 
 
 def write(folder: pathlib.Path, prepared: Mapping[str, Any]) -> None:
-  arrays = {}
+  arrays: dict[str, Any] = {}
   with _files.atomic(folder) as partial:
     partial.mkdir()
     for name, value in prepared.items():
