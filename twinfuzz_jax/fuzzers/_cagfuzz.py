@@ -24,7 +24,7 @@ def _cosine(a: Any, b: Any) -> Any:
 def cagfuzz(
   *,
   children: int = 20,
-  noise: float = 0.1,
+  noise: float = 0.2,
   top: int = 5,
   features: str | models.Classifier = "lenet4",
   layer: str | None = None,

@@ -22,7 +22,7 @@ def _orbax() -> Any:
   # The state is on the host, so the first process saves it without the others.
   alone = ocp.options.MultiprocessingOptions(active_processes={0})
   handler = ocp.PyTreeCheckpointHandler(
-    use_ocdbt=False, use_compression=False, multiprocessing_options=alone
+    use_compression=False, multiprocessing_options=alone
   )
   return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
