@@ -12,7 +12,6 @@ import argparse
 import json
 import pathlib
 import resource
-import time
 
 import numpy as np
 
@@ -27,7 +26,6 @@ NAMES = "twinfuzz noise robot cagfuzz deepxplore dlfuzz adapt deephunter".split(
 CRITERIA = [evaluation.Criterion(n) for n in ("nc", "kmnc", "nbc", "snac", "tknc")]
 SECONDS, MUTATIONS = 10, 10_000
 BUDGET = kernels.Budget(0.1)
-PREPARING: dict[str, float] = {}
 
 
 def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) -> dict:
@@ -38,9 +36,8 @@ def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) 
     workdir / "prepared" / (f"{name}-{subject}" if name == "deephunter" else name)
   )
   if not folder.exists():
-    began, model = time.perf_counter(), models.load(workdir / "models" / subject)
+    model = models.load(workdir / "models" / subject)
     _prepared.write(folder, prepare(model, train, 0))
-    PREPARING[name] = time.perf_counter() - began
   return _prepared.read(folder)
 
 
@@ -92,7 +89,7 @@ def main() -> None:
     "hardened": ("hardened", hardened, {"vulnerable": plain}),
   }
   made = {name: getattr(fuzzers, name)() for name in NAMES}
-  found = {"versions": _results.versions(), "prepare_seconds": PREPARING}
+  found = {"versions": _results.versions()}
   for subject, (stored, model, twin) in subjects.items():
     ranges, found[subject] = evaluation.neuron_ranges(model, train), {}
     for name, fuzzer in made.items():

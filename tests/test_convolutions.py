@@ -131,17 +131,18 @@ def test_shapes_outside_the_kernels_bounds_are_refused(padding):
 
 
 @pytest.mark.parametrize(
-  ("strides", "padding", "dilation"),
+  ("strides", "padding", "dilation", "channels"),
   [
-    ((1, 1), "SAME", (1, 1)),
-    ((2, 3), "VALID", (1, 1)),
-    ((7, 8), "SAME", (1, 1)),  # Its output is smaller than its kernel.
-    ((2, 1), ((0, 3), (2, 1)), (2, 3)),
+    ((1, 1), "SAME", (1, 1), 3),
+    ((1, 1), ((2, 0), (0, 1)), (1, 1), 1),  # As a banded matrix.
+    ((2, 3), "VALID", (1, 1), 3),
+    ((7, 8), "SAME", (1, 1), 3),  # Its output is smaller than its kernel.
+    ((2, 1), ((0, 3), (2, 1)), (2, 3), 1),
   ],
 )
-def test_conv_matches_lax(strides, padding, dilation):
-  rng = np.random.default_rng(0)
-  args = [rng.normal(0, 0.4, s).astype("f") for s in ((2, 10, 9, 3), (3, 2, 3, 4))]
+def test_conv_matches_lax(strides, padding, dilation, channels):
+  rng, shapes = np.random.default_rng(0), ((2, 10, 9, channels), (3, 2, channels, 4))
+  args = [rng.normal(0, 0.4, shape).astype("f") for shape in shapes]
 
   def ours(x, w):
     return kernels.conv(x, w, strides=strides, padding=padding, dilation=dilation)

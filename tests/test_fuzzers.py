@@ -95,7 +95,7 @@ def test_robot_stops_queueing_a_seed_whose_fol_has_vanished():
 
 def test_deepxplores_constraints():
   move = np.random.default_rng(0).normal(size=(28, 28, 3)).astype("f")
-  np.testing.assert_allclose(_deepxplore.light(move, KEY), move.mean(), 1e-4)
+  np.testing.assert_allclose(_deepxplore.light(move, KEY), np.sign(move.mean()))
   inside = np.zeros_like(move)
   inside[:10, :10] = move[:10, :10]
   np.testing.assert_array_equal(_deepxplore.occlusion(move, KEY), inside)

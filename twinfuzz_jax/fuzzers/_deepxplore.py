@@ -22,7 +22,7 @@ def _patch(shape: tuple[int, ...], side: int, corner: Any = (0, 0)) -> jax.Array
 
 
 def light(move: jax.Array, _: jax.Array) -> jax.Array:
-  return jnp.full_like(move, move.mean())
+  return jnp.full_like(move, jnp.sign(move.mean()))
 
 
 def occlusion(move: jax.Array, _: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ def deepxplore(
   *,
   peers: Sequence[str | models.Classifier] = ("lenet1", "lenet4"),
   peer_epochs: int = 5,
-  constraint: str = "light",
+  constraint: str = "none",
   difference_weight: float = 1.0,
   neuron_weight: float = 0.1,
   step_size: float = 10 / 255,
@@ -68,7 +68,7 @@ def deepxplore(
   Args:
     peers: Two other models: architectures to train, or trained ones as for --model.
     peer_epochs: For those that are trained.
-    constraint: "light", "occlusion", "blackout" or "none".
+    constraint: The paper's "light", "occlusion" or "blackout"; or "none" but the ball.
     difference_weight: The paper's lambda 1, on the subject's logit.
     neuron_weight: Its lambda 2, on one uncovered neuron of each model.
     step_size: Times the constrained gradient over its root mean square.
@@ -139,7 +139,7 @@ def deepxplore(
     every = (model, *(prepared[name] for name in _PEERS))
     return [np.zeros(_shared.neuron_count(each), bool) for each in every]
 
-  remedy = """Raise --eps, or use --fuzzer_args='{"constraint": "none"}'."""
+  remedy = """Raise --eps, or use --fuzzer_args='{"bounded": false}'."""
   return fuzzing.Fuzzer(
     prepare=prepare,
     given=given,
@@ -152,5 +152,7 @@ def deepxplore(
     ),
     case_filters=[fuzzing.Filter("disagreement", _disagree, remedy=remedy)],
     feedback=fuzzing.Feedback(measure, merge, init_run=init_run),
+    # Seeds take many steps each, so few at a time finish sooner.
+    scheduler=fuzzing.Scheduler(batch_size=256),
     bounded=bounded,
   )

@@ -12,11 +12,14 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from twinfuzz_jax.kernels import _trilinear
 
 Pair = tuple[int, int]
 Padding = str | Sequence[Pair]
+
+_MAX_BANDED = 32  # Pixels across. The band's zeros grow with the width.
 
 
 def explicit_padding(
@@ -83,7 +86,43 @@ def plain(
   return convolve(x, y, dilation, pads, rhs_dilation=strides).transpose(1, 2, 0, 3)
 
 
-_conv_p = _trilinear.primitive("twinfuzz_conv", plain, cpu=None)
+def _banded(
+  x: jax.Array, w: jax.Array, padding: Sequence[Pair], precision: Any
+) -> jax.Array:
+  """A convolution at stride 1, as whole rows times one banded matrix."""
+  x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+  height, width = (n - k + 1 for n, k in zip(x.shape[1:3], w.shape[:2], strict=True))
+  taps = np.arange(x.shape[2])[:, None] - np.arange(width)
+  taps = np.where(taps < 0, w.shape[1], np.minimum(taps, w.shape[1]))
+  band = jnp.pad(w, [(0, 0), (0, 1), (0, 0), (0, 0)])[:, taps].swapaxes(2, 3)
+  x = jax.lax.collapse(x, 2)
+  rows = jnp.concatenate([x[:, i : i + height] for i in range(len(w))], -1)
+  y = jnp.matmul(rows, band.reshape(rows.shape[-1], -1), precision=precision)
+  return y.reshape(len(x), height, width, w.shape[3])
+
+
+def _cpu(
+  a: jax.Array, b: jax.Array, *, wanted: int, shape: Any, **rest: Any
+) -> jax.Array:
+  """XLA's own convolution is several times slower on small grey images."""
+  w, image = (a, shape) if wanted == _trilinear.IMAGE else (b, a.shape)
+  sides = list(zip(w.shape[:2], rest["padding"], strict=True))
+  if (
+    wanted == _trilinear.WEIGHTS
+    or image[3] != 1
+    or image[2] > _MAX_BANDED
+    or 0 in shape
+    or {*rest["strides"], *rest["dilation"]} != {1}
+    or not all(0 <= min(pads) <= max(pads) < k for k, pads in sides)
+  ):
+    return plain(a, b, wanted=wanted, shape=shape, **rest)
+  if wanted == _trilinear.OUTPUT:
+    return _banded(a, w, rest["padding"], rest["precision"])
+  pads = [(k - 1 - low, k - 1 - high) for k, (low, high) in sides]
+  return _banded(b, jnp.flip(w, (0, 1)).swapaxes(2, 3), pads, rest["precision"])
+
+
+_conv_p = _trilinear.primitive("twinfuzz_conv", plain, _cpu)
 
 
 def conv(
