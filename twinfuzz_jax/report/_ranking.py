@@ -9,11 +9,7 @@ from twinfuzz_jax.report import _gallery, _plots
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
 from twinfuzz_jax.report._text import Results
 
-_ORDERS = {
-  "ranking": "This ranking",
-  "ceiling": "Best possible",
-  "random": "Random order",
-}
+_ORDERS = {"ranking": "Ranking", "ceiling": "Ceiling", "random": "Random"}
 
 
 def _top(results: Results, top: Mapping[str, np.ndarray]) -> Markup:
@@ -23,7 +19,7 @@ def _top(results: Results, top: Mapping[str, np.ndarray]) -> Markup:
     title: list[Any] = [tag("b", names[predicted])]
     if predicted != label:
       title = [tag("b", names[predicted], class_="wrong"), f", not {names[label]}"]
-    picture = _gallery.picture(top["images"][i], f"rank {i + 1}, index {row}")
+    picture = _gallery.picture(top["images"][i], f"{i + 1}: index {row}")
     cards.append(
       tag(
         "figure",
@@ -47,19 +43,23 @@ def _metrics(found: Results) -> list[Markup]:
   rows = [
     row(name.upper(), (each[name] for each in orders)) for name in ("apfd", "rauc")
   ]
-  for sense, what in (
-    ("precision", "that are faults"),
-    ("recall", "of all faults found"),
-  ):
+  for sense in ("precision", "recall"):
     for i, budget in enumerate(found["budgets"]):
-      name = [f"FDR, first {budget:,}", tag("small", f"the share {what}")]
+      name = f"{sense.capitalize()} in {budget:,}"
       rows.append(row(name, (each[sense] and each[sense][i] for each in orders)))
   series = {
     label: (found["steps"], found[name]["curve"]) for name, label in _ORDERS.items()
   }
   share = f"{found['faults']:,} of {found['inputs']:,} inputs are faults."
   return [
-    section("How early it finds faults", table(["", *_ORDERS.values()], rows, "wrap")),
+    section(
+      "How early it finds faults",
+      table(["", *_ORDERS.values()], rows),
+      note(
+        "Precision and recall are the two senses of FDR: the share of the first so "
+        "many inputs that are faults, and the share of all faults that they hold."
+      ),
+    ),
     section(
       "Faults found",
       _plots.lines(series, "inputs looked at", "faults"),
