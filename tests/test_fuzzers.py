@@ -111,7 +111,10 @@ def test_deepxplores_constraints():
 def test_deepxplore_records_disagreements_and_leaves_those_of_seeds_alone(
   twins, sample
 ):
-  fuzzer, split = fuzzers.deepxplore(peers=[twins[1], twins[1]]), sample.train[:200]
+  fuzzer, split = (
+    fuzzers.deepxplore(peers=[twins[1], twins[1]], steps=5),
+    sample.train[:200],
+  )
   cases = fuzz(fuzzer, twins[0], split, max_mutations=3000, batch_size=64).cases
   assert (twins[1](cases.images).argmax(1) != cases.predictions).all()
   already = np.flatnonzero(

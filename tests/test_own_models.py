@@ -184,7 +184,12 @@ def saved_import(kind):
 def test_every_fuzzers_cases_of_an_import_feed_retrain(photos, kind):
   flags = (photos, f"--model={saved_import(kind)}", "--epochs=1", "--eps=0.3")
   twinfuzz("train", *flags, "--workdir=twins")
-  for name, settings in BRIEF_FUZZERS.items():
+  # An untrained model's gradient is small, and so are steps in proportion to it.
+  longer = {
+    "robot": {"step_size": 30, "variant": "code"},
+    "adapt": BRIEF_FUZZERS["adapt"] | {"step_size": 30},
+  }
+  for name, settings in (BRIEF_FUZZERS | longer).items():
     fuzzer = (f"--fuzzer={name}", f"--fuzzer_args={json.dumps(settings)}")
     limits = ("--num_cases=8", "--coverage=nc,kmnc:10")
     twinfuzz("fuzz", "--from=twins", f"--workdir={name}", *fuzzer, *limits)

@@ -225,7 +225,7 @@ def step(
   masks = _survivors(fuzzer.case_filters, *scores, moved)
   kept = masks[-1] & merged.keep
   failed = jnp.stack([*masks, kept, kept & judged[UNDECIDED]]).sum(0)
-  return Outcome(
+  outcome = Outcome(
     judged["image"],
     judged["columns"],
     failed,
@@ -234,3 +234,4 @@ def step(
     merged.seed_state,
     merged.run_state,
   )
+  return _chunks.on_every_host(outcome, _chunks.mesh(len(live)))

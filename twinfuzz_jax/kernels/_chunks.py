@@ -40,6 +40,13 @@ def mesh(most: int) -> jax.sharding.Mesh:
   return jax.sharding.Mesh(np.array(devices[: max(most, 1)]), (AXIS,))
 
 
+def on_every_host(results: PyTree, devices: jax.sharding.Mesh) -> PyTree:
+  """Under `jit`, gathers what each process is to go on with."""
+  if not devices.is_multi_process:
+    return results
+  return jax.lax.with_sharding_constraint(results, jax.NamedSharding(devices, jax.P()))
+
+
 def of_first_process(value: float) -> float:
   """For a reading of the clock that decides something."""
   if jax.process_count() == 1:
@@ -134,11 +141,7 @@ def map_rows(
     out_specs=along,
     check_vma=False,
   )(shared, rows, live)
-  results = jax.tree.map(lambda a: a[:count], results)
-  if mesh(devices).is_multi_process:  # Each host goes on with all of it.
-    whole = jax.NamedSharding(mesh(devices), jax.P())
-    results = jax.lax.with_sharding_constraint(results, whole)
-  return results
+  return on_every_host(jax.tree.map(lambda a: a[:count], results), mesh(devices))
 
 
 _map_block = jax.jit(map_rows, static_argnums=(0, 4))

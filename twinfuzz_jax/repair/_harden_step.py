@@ -54,7 +54,7 @@ def steps(
 ) -> tuple[_steps.State, jax.Array, jax.Array | None]:
   """A call's updates; returns their summed loss and the new offsets too."""
   size = call.rows.shape[1]
-  devices = _steps.mesh(state.classifier, size, chunk_size).size
+  devices = _steps.mesh(state.classifier, size, chunk_size)
 
   def with_origins(logits: jax.Array, labels: jax.Array) -> jax.Array:
     assert hardener.loss
@@ -69,7 +69,7 @@ def steps(
       (*rows, keys),
       jnp.ones(size, bool),
       chunk_size,
-      devices,
+      devices.size,
     )
     views = jnp.stack([origins, mutants] if hardener.loss else [mutants], 1)
     batch = _steps.Batch(views, labels[i], call.weights[i])
@@ -78,4 +78,5 @@ def steps(
     offsets = jax.tree.map(lambda old, new: old.at[i].set(new), offsets, moved)
     return state, total + value, offsets
 
-  return jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(()), offsets))
+  end = jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(()), offsets))
+  return _chunks.on_every_host(end, devices)

@@ -169,4 +169,5 @@ def steps(
     state, loss = update(carry[0], batch, call.rates[i], key, chunk_size)
     return state, carry[1] + loss
 
-  return jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(())))
+  end = jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(())))
+  return _chunks.on_every_host(end, mesh(state.classifier, labels.shape[1], chunk_size))
