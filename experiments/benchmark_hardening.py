@@ -54,7 +54,9 @@ def summarise(folder: pathlib.Path, pace: dict[str, float]) -> None:
   rows = []
   for name, budgets in RUNS.items():
     for seconds in budgets:
-      found = json.loads((folder / f"{name}-{seconds}/results.json").read_text())
+      if not (file := folder / f"{name}-{seconds}/results.json").exists():
+        continue
+      found = json.loads(file.read_text())
       scores, config = found["models"]["model"], found["config"]
       rows.append(
         {
@@ -87,7 +89,7 @@ def summarise(folder: pathlib.Path, pace: dict[str, float]) -> None:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("folder", type=pathlib.Path)
-  parser.add_argument("--only", help="HARDENER:SECONDS, or `none` for just the timing")
+  parser.add_argument("--only", help="HARDENER:SECONDS, `timing` or `summary`")
   arguments = parser.parse_args()
   kernels.use_all_cores()
   twins, timing = arguments.folder / "twins", arguments.folder / "pace.json"
@@ -106,7 +108,7 @@ def main() -> None:
         twinfuzz(
           "evaluate", f"--workdir={workdir}", f"--model={workdir}/models/hardened"
         )
-  if not arguments.only:
+  if arguments.only in (None, "summary"):
     summarise(arguments.folder, pace)
 
 

@@ -78,7 +78,9 @@ def show(found: dict) -> None:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("workdir", type=pathlib.Path)
-  workdir = parser.parse_args().workdir
+  parser.add_argument("--only", choices=NAMES, help="measure just this one again")
+  arguments = parser.parse_args()
+  workdir, only = arguments.workdir, arguments.only
   kernels.use_all_cores()
   train = data.load("data/fashion_mnist").train.hold_out(1 / 60)[0]
   plain, resistant, hardened = (
@@ -88,10 +90,12 @@ def main() -> None:
     "plain": ("vulnerable", plain, {"resistant": resistant}),
     "hardened": ("hardened", hardened, {"vulnerable": plain}),
   }
-  made = {name: getattr(fuzzers, name)() for name in NAMES}
-  found = {"versions": _results.versions()}
+  made = {name: getattr(fuzzers, name)() for name in ([only] if only else NAMES)}
+  found = json.loads((RESULTS / "fuzzers.json").read_text()) if only else {}
+  found["versions"] = _results.versions()
   for subject, (stored, model, twin) in subjects.items():
-    ranges, found[subject] = evaluation.neuron_ranges(model, train), {}
+    ranges = evaluation.neuron_ranges(model, train)
+    found.setdefault(subject, {})
     for name, fuzzer in made.items():
       extras = {"prepared": prepared(name, stored, workdir, train)}
       inputs = (
@@ -105,8 +109,8 @@ def main() -> None:
         "equal_time": measure(*inputs, max_seconds=SECONDS),
         "equal_mutations": measure(*inputs, max_mutations=MUTATIONS),
       }
-      print(subject, name, str(found[subject][name])[:200], flush=True)
-  found["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+  peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+  found["peak_gb"] = max(peak, found.get("peak_gb", 0))
   (RESULTS / "fuzzers.json").write_text(json.dumps(found) + "\n")
   show(found)
 

@@ -16,7 +16,7 @@ _TINY_GAN = {"gan_width": 2, "gan_steps": 2, "min_similarity": 0, "features": "l
 BRIEF_FUZZERS = {
   "twinfuzz": {},
   "robot": {},
-  "cagfuzz": _TINY_GAN | {"children": 3, "top": 2},
+  "cagfuzz": _TINY_GAN | {"children": 3, "top": 2, "noise": 0.2},
   "deepxplore": {"peers": ["lenet1", "lenet1"], "peer_epochs": 1},
   "dlfuzz": {"strategies": _dlfuzz.STRATEGIES, "steps": 2},
   "adapt": {"population": 2, "steps": 1, "step_size": 1.0},

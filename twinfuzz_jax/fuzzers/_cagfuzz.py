@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from twinfuzz_jax import _errors, data, evaluation, fuzzing, models
+from twinfuzz_jax import _errors, data, evaluation, fuzzing, kernels, models
 from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
 from twinfuzz_jax.kernels import _chunks
@@ -15,16 +15,36 @@ from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.training import _cyclegan, _cyclegan_training
 
 _CALIBRATION_IMAGES, _CALIBRATION_QUANTILE = 500, 0.99
+_NOISES, _LIKENESS = np.array([0, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3], "f"), 0.85
 
 
 def _cosine(a: Any, b: Any) -> Any:
   return optax.cosine_similarity(a, b, epsilon=1e-12)
 
 
+def _back(gan: Any, weights: Any, there: Any, noise: Any, key: Any, shape: Any) -> Any:
+  return gan.back(
+    weights, there + 2 * noise * jax.random.normal(key, there.shape), shape
+  )
+
+
+def tolerated_noise(gan: _cyclegan.CycleGAN, weights: Any, split: data.Split) -> Any:
+  """Digits shrug off ten times the noise that ruins a photograph."""
+
+  def likeness(weights: Any, image: jax.Array) -> jax.Array:
+    there, key = gan.there(weights, image), jax.random.key(0)
+    trips = jax.vmap(lambda n: _back(gan, weights, there, n, key, image.shape))(_NOISES)
+    return jax.vmap(kernels.ssim, (0, None))(trips, trips[0])
+
+  part = split.first(32)
+  found = _chunks.map_blocks(likeness, weights, part.take, len(part), 4, "noise")
+  return _NOISES[np.median(found, 0) >= _LIKENESS].max(initial=_NOISES[1])
+
+
 def cagfuzz(
   *,
   children: int = 20,
-  noise: float = 0.2,
+  noise: float | None = None,
   top: int = 5,
   features: str | models.Classifier = "lenet4",
   layer: str | None = None,
@@ -42,7 +62,8 @@ def cagfuzz(
 
   Args:
     children: Round trips of each parent, the paper's N1.
-    noise: Added between the two generators, so that those differ.
+    noise: Added between the two generators, so that those differ. By default the most
+      that leaves the typical one an SSIM of 0.85 to the noiseless one.
     top: How many of them are kept, the paper's K.
     features: The frozen network: an architecture to train, or a model as for --model.
     layer: Its layer to read; by default the last before the logits.
@@ -59,6 +80,7 @@ def cagfuzz(
   """
   _errors.check_number("top of cagfuzz", top, 1, whole=True)
   _errors.check_number("temperature of cagfuzz", temperature, 1e-6)
+  _errors.check_number("noise of cagfuzz", noise or 0, 0)
   gan = _cyclegan.CycleGAN(gan_width, gan_size)
   recipe = _cyclegan_training.Recipe(gan_steps, gan_batch_size, gan_learning_rate)
   given = (
@@ -97,7 +119,9 @@ def cagfuzz(
     if least is None:
       least = calibrated((made | given)["features"], subject, split)
     made["min_similarity"] = np.float32(least)
-    return made | {"generators": _cyclegan_training.train(gan, split, recipe, seed)}
+    made["generators"] = weights = _cyclegan_training.train(gan, split, recipe, seed)
+    spread = tolerated_noise(gan, weights, split) if noise is None else noise
+    return made | {"noise": np.float32(spread)}
 
   def check(subject: models.Classifier) -> None:
     _shared.neuron_count(subject)
@@ -121,9 +145,8 @@ def cagfuzz(
     }
 
   def step(parent: Observation, key: jax.Array) -> Observation:
-    there = parent.visit_state["there"]
-    there += 2 * noise * jax.random.normal(key, there.shape)
-    back = gan.back(parent.prepared["generators"], there, parent.image.shape)
+    made, there = parent.prepared, parent.visit_state["there"]
+    back = _back(gan, made["generators"], there, made["noise"], key, parent.image.shape)
     return parent.replace(image=back)
 
   def similarity(child: Observation) -> jax.Array:
