@@ -328,6 +328,7 @@ def test_no_seeds_is_a_result_whose_report_says_why(copy, tmp_path):
     assert "found no seeds. Of 950 candidates, agreement removed" in text
 
 
+@pytest.mark.slow
 def test_a_lone_unlabelled_split_with_a_lone_model(finished, tmp_path):
   images, path = data.load().test.images[:300], finished[0] / "models/vulnerable"
   np.savez(tmp_path / "d.npz", x_train=images)
@@ -425,6 +426,7 @@ def test_evaluate_does_not_lose_models_by_branching(copy, tmp_path):
   assert "Passed --min_clean=0.1: `hardened`" in gated
 
 
+@pytest.mark.slow
 def test_a_control_from_another_start_is_not_compared(finished, tmp_path):
   workdir, model = f"--workdir={tmp_path}/w", f"--model={finished[0]}/models/vulnerable"
   flags = (*SMALL, *BRIEF, "--retrain_epochs=1", model)
@@ -437,6 +439,7 @@ def test_a_control_from_another_start_is_not_compared(finished, tmp_path):
   assert "--attacks" not in (tmp_path / "w/flags.cfg").read_text()
 
 
+@pytest.mark.slow
 def test_test_images_are_recognised_after_they_have_moved(
   finished, tmp_path, monkeypatch
 ):

@@ -22,9 +22,7 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize(
   "name",
-  [
-    n if n in ("robot", "adapt") else pytest.param(n, marks=slow) for n in BRIEF_FUZZERS
-  ],
+  [n if n == "robot" else pytest.param(n, marks=slow) for n in BRIEF_FUZZERS],
 )
 def test_contract(name, twins, sample):
   fuzzer = _names.named(name, BRIEF_FUZZERS[name])

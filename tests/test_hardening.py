@@ -74,6 +74,7 @@ def test_the_loss_of_trades():
   np.testing.assert_allclose(ours, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_offset_moves_with_the_crop_and_the_flip():
   model, split, _ = linear()
   hardener, both = repair.corpus(steps=1), ("crop", "flip")
@@ -132,6 +133,7 @@ def test_a_collapse_is_seen_and_the_best_checkpoint_kept(
   assert _harden._chosen(checks, chance=0.1) == chosen
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_nan_leaves_the_last_good_weights(twins, tmp_path):
   models.save(twins[1], tmp_path / "m")
   flags = (

@@ -124,6 +124,7 @@ def check_write_back(classifier, shape, folder, reference):
     np.testing.assert_array_equal(again(images), tuned(images))
 
 
+@pytest.mark.slow
 def test_a_vit_from_transformers_comes_in_and_goes_back(tmp_path):
   transformers = library("transformers")
   settings = {k: v for k, v in VIT.items() if k != "model_type"}

@@ -99,6 +99,7 @@ def test_the_pages_pytorch_example_runs(photos):
   )
 
 
+@pytest.mark.slow
 def test_a_model_from_code_asks_for_its_name_again(photos):
   pathlib.Path("linen_net.py").write_text(LINEN)
   flags = (photos, "--model=linen_net:model", "--workdir=w")
@@ -122,6 +123,7 @@ def test_a_model_from_code_asks_for_its_name_again(photos):
   )
 
 
+@pytest.mark.slow
 def test_other_classes_need_fine_tuning(photos, twins):
   models.save(twins[0].replace(class_names=tuple("abcdefghij")), "ten")
   error = twinfuzz("train", photos, "--model=ten", code=2).err
@@ -146,6 +148,7 @@ def test_a_shape_that_does_not_fit_names_the_flag(twins, tmp_path):
   assert results(tmp_path / "w")["models"]["model"]["sizes"]["clean"] == 9
 
 
+@pytest.mark.slow
 def test_wrong_preprocessing_gets_a_warning(twins, tmp_path):
   models.save(twins[0], tmp_path / "m")
   flags = (f"--model={tmp_path}/m", "--attacks=fgsm", "--test_size=50")

@@ -59,6 +59,7 @@ def test_a_ranking_ignores_labels_and_is_then_scored_by_them(folder, twins):
   assert "ranked 1 inputs of one.npz" in twinfuzz(*flags, "--cases=one.npz").out
 
 
+@pytest.mark.slow
 def test_a_ranking_is_never_taken_for_one_of_other_inputs(folder):
   flags = (*SMALL, "--model=m", "--workdir=w")
   twinfuzz(

@@ -111,6 +111,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_only_the_latest_steps(
   np.testing.assert_array_equal(ours[:600], theirs)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_flag_and_lowering_it_resumes(
   tmp_path, monkeypatch
 ):

@@ -33,8 +33,10 @@ def boundary_distances(weights, split, dual):
   ("classes", "norm"),
   [
     (10, "linf"),
-    (2, "l2"),
-    *(pytest.param(*p, marks=pytest.mark.slow) for p in [(3, "linf"), (1000, "l2")]),
+    *(
+      pytest.param(*p, marks=pytest.mark.slow)
+      for p in [(2, "l2"), (3, "linf"), (1000, "l2")]
+    ),
   ],
 )
 def test_the_suite_breaks_exactly_what_a_linear_model_allows(classes, norm):
