@@ -18,9 +18,9 @@ def version() -> str:
 def cpu_kernel() -> setuptools.Extension:
   jaxlib = pathlib.Path(importlib.util.find_spec("jaxlib").origin).parent
   return setuptools.Extension(
-    "twinfuzz_jax.kernels._conv_pool_cpu",
+    "twinfuzz_jax.kernels._cpu",
     sources=[f"{NATIVE}/handlers.cc"],
-    depends=[f"{NATIVE}/conv_pool.h", f"{NATIVE}/conv_pool_loops.h"],
+    depends=[f"{NATIVE}/{header.name}" for header in (ROOT / NATIVE).glob("*.h")],
     extra_compile_args=[
       *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"),
       *("-isystem", str(jaxlib / "include")),

@@ -11,7 +11,7 @@ import time
 
 import jax
 import torch
-import torch_peer
+import torch_models
 from pyautoattack import AutoAttack
 
 from twinfuzz_jax import data, evaluation, kernels, models
@@ -26,7 +26,7 @@ def ours(folder: pathlib.Path, test: data.Split) -> float:
 
 
 def theirs(folder: pathlib.Path, test: data.Split) -> float:
-  model = torch_peer.lenet5(folder)
+  model = torch_models.build(torch_models.weights(folder))
   images = torch.tensor(test.images).permute(0, 3, 1, 2).contiguous()
   labels = torch.tensor(test.labels).long()
   attacked, _ = AutoAttack(model, eps=EPS, seed=0).run_standard_evaluation(

@@ -1,58 +1,33 @@
-"""TwinFuzz's loop for LeNet-5 in batched eager PyTorch, as fast as we can make it.
+"""TwinFuzz's loop in batched PyTorch, as fast as we can make it.
 
 Channels last, frozen weights, SSIM as banded matrix products, and each judging
 pass reused for the next step: six passes a mutation, as in ours. It has no
-queue and saves nothing, which favours it. Prints mutations per second.
-
-python experiments/torch_peer.py WORKDIR BATCH_SIZE SECONDS
+queue and saves nothing, which favours it.
 """
 
-import pathlib
-import sys
+import functools
 import time
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch.nn import functional as F
+from torch_models import Model
 
 EPS, BETA, STEP_SIZE, STEPS, THRESHOLD = 0.1, 10.0, 0.03, 2, 0.7
-Model = Callable[[torch.Tensor], torch.Tensor]
 
 
-def lenet5(folder: pathlib.Path) -> Model:
-  """One of our saved LeNet-5 models."""
-  with np.load(folder / "weights.npz") as stored:
-    w = {k.removeprefix("params/"): torch.tensor(stored[k]) for k in stored}
-  for name in ("conv1/kernel", "conv2/kernel"):
-    w[name] = w[name].permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-
-  def model(x: torch.Tensor) -> torch.Tensor:
-    for name in ("conv1", "conv2"):
-      x = F.conv2d(x, w[f"{name}/kernel"], w[f"{name}/bias"], padding=2)
-      x = F.relu(F.max_pool2d(x, 2))  # The same as pooling last, and cheaper.
-    x = x.permute(0, 2, 3, 1).flatten(1)
-    for name in ("hidden/0", "hidden/1"):
-      x = F.relu(torch.addmm(w[f"{name}/bias"], x, w[f"{name}/kernel"]))
-    return torch.addmm(w["head/bias"], x, w["head/kernel"])
-
-  return model
+@functools.cache
+def band(size: int, device: torch.device) -> torch.Tensor:
+  taps = torch.softmax(-0.5 * ((torch.arange(11, device=device) - 5) / 1.5) ** 2, 0)
+  return torch.stack([F.pad(taps, (i, size - 11 - i)) for i in range(size - 10)], 1)
 
 
-def _band() -> torch.Tensor:
-  taps = torch.softmax(-0.5 * ((torch.arange(11) - 5) / 1.5) ** 2, 0)
-  return torch.stack([F.pad(taps, (i, 17 - i)) for i in range(18)], 1)
-
-
-BAND = _band()
-
-
-def ssim(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-  maps = torch.stack([a, b, a * a, b * b, a * b])[:, :, 0]
-  ma, mb, aa, bb, ab = (maps @ BAND).transpose(-1, -2) @ BAND
+def ssim(a: torch.Tensor, b: torch.Tensor, blur: torch.Tensor) -> torch.Tensor:
+  maps = torch.stack([a, b, a * a, b * b, a * b])
+  ma, mb, aa, bb, ab = (maps @ blur).transpose(-1, -2) @ blur
   product, squares = ma * mb, ma * ma + mb * mb
   top = (2 * product + 1e-4) * (2 * (ab - product) + 9e-4)
-  return (top / ((squares + 1e-4) * (aa + bb - squares + 9e-4))).mean((1, 2))
+  return (top / ((squares + 1e-4) * (aa + bb - squares + 9e-4))).mean((1, 2, 3))
 
 
 def look(model: Model, x: torch.Tensor, target: torch.Tensor, *, again: bool) -> tuple:
@@ -72,40 +47,50 @@ def visit(
   origins: torch.Tensor,
   target: torch.Tensor,
 ) -> list[tuple]:
-  """Each step's cases, and which of them to queue."""
-  x, found = x.detach(), []
+  """Each step's mutants, which of them are cases, and which to queue."""
+  x, found, blur = x.detach(), [], band(x.shape[-1], x.device)
   _, best, objective = look(strong, x, target, again=True)
   for step in range(STEPS):
     (gradient,) = torch.autograd.grad(objective, x)
     with torch.no_grad():
-      size = STEP_SIZE * EPS * (0.5 + torch.rand(len(x), 1, 1, 1))
+      size = STEP_SIZE * EPS * (0.5 + torch.rand(len(x), 1, 1, 1, device=x.device))
       x = (x + size * gradient.sign()).clamp(origins - EPS, origins + EPS).clamp(0, 1)
     logits, fol, objective = look(strong, x, target, again=step + 1 < STEPS)
     with torch.no_grad():
-      passed = (logits.argmax(1) == weak(x).argmax(1)) & (ssim(x, origins) >= THRESHOLD)
-      found.append((x[passed], passed & (fol > best)))
+      passed = logits.argmax(1) == weak(x).argmax(1)
+      passed &= ssim(x, origins, blur) >= THRESHOLD
+      found.append((x, passed, passed & (fol > best)))
       best = torch.where(passed, torch.maximum(best, fol), best)
   return found
 
 
-def main(workdir: str, batch_size: str, seconds: str) -> None:
-  folder, size = pathlib.Path(workdir), int(batch_size)
-  weak, strong = (lenet5(folder / "models" / n) for n in ("vulnerable", "resistant"))
-  with np.load(folder / "cases.npz") as cases:
-    images = torch.tensor(cases["images"]).permute(0, 3, 1, 2)
-    targets = torch.tensor(cases["predictions"]).long()
-  batches = [
-    (images[i : i + size], targets[i : i + size]) for i in range(0, len(images), size)
-  ]
-  for x, target in batches[:1] * 2:
-    visit(weak, strong, x, x, target)
-  mutations, began = 0, time.perf_counter()
-  while time.perf_counter() - began < float(seconds):
-    x, target = batches[mutations // (STEPS * size) % (len(images) // size)]
-    visit(weak, strong, x, x, target)
-    mutations += STEPS * len(x)
-  print(mutations / (time.perf_counter() - began))
+def compiled(*example: object) -> Callable[..., list[tuple]]:
+  """`visit` under `torch.compile`, for these models and shapes.
+
+  That cannot differentiate twice, so both derivatives are first traced into one graph.
+  """
+  from torch.fx.experimental import proxy_tensor
+
+  weak, strong, *batch = example
+  visit(*example)  # Fills the cache of bands, which must not be traced.
+  graph = proxy_tensor.make_fx(lambda *a: visit(weak, strong, *a))(*batch)
+  return torch.no_grad()(torch.compile(graph, dynamic=False))
 
 
-if __name__ == "__main__":
-  main(*sys.argv[1:])
+def rate(
+  run: Callable[..., list[tuple]],
+  images: torch.Tensor,
+  targets: torch.Tensor,
+  size: int,
+  seconds: float,
+) -> float:
+  """Mutations a second, after one batch to warm up."""
+  began, batches = 0.0, -1
+  while batches < 1 or time.perf_counter() - began < seconds:
+    start = batches % (len(images) // size) * size
+    x = images[start : start + size]
+    for mutants, passed, _ in run(x, x.clone(), targets[start : start + size]):
+      mutants.detach()[passed].cpu()
+    batches += 1
+    began = began if batches else time.perf_counter()
+  return batches * size * STEPS / (time.perf_counter() - began)

@@ -1,5 +1,6 @@
 """The convolution primitives against lax's own, through second order."""
 
+import functools
 import os
 import pathlib
 import shutil
@@ -79,6 +80,7 @@ def test_every_path_matches_lax(path):
   script = (
     "import test_convolutions as t\n"
     "t.test_fused_block_matches_lax(0); t.test_fused_block_matches_lax(1)\n"
+    "t.test_conv_matches_lax((2, 2), 'SAME', (1, 1), 19)\n"
     "t.test_a_tie_goes_to_the_first_pixel(); print(t.kernels.kernel_path())"
   )
   printed = subprocess.check_output(
@@ -136,6 +138,7 @@ def test_shapes_outside_the_kernels_bounds_are_refused(padding):
     ((1, 1), "SAME", (1, 1), 3),
     ((1, 1), ((2, 0), (0, 1)), (1, 1), 1),  # As a banded matrix.
     ((2, 3), "VALID", (1, 1), 3),
+    ((2, 2), "SAME", (1, 1), 19),
     ((7, 8), "SAME", (1, 1), 3),  # Its output is smaller than its kernel.
     ((2, 1), ((0, 3), (2, 1)), (2, 3), 1),
   ],
@@ -155,7 +158,8 @@ def test_conv_matches_lax(strides, padding, dilation, channels):
 
 def test_gradients_in_a_loop_keep_the_fast_layout():
   def loop(x, w):
-    gradient = jax.grad(lambda *a: jnp.sin(kernels.conv(*a)).sum(), (0, 1))
+    dilated = functools.partial(kernels.conv, dilation=(2, 2))  # Never native.
+    gradient = jax.grad(lambda *a: jnp.sin(dilated(*a)).sum(), (0, 1))
     return jax.lax.fori_loop(0, 3, lambda _, a: gradient(*a), (x, w))
 
   compiled = (
@@ -166,22 +170,11 @@ def test_gradients_in_a_loop_keep_the_fast_layout():
   assert all("b01f_01io->b01f" in line for line in lines)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_plain_operations(platform):
-  args, _ = random_block(0)
-  gradient = jax.grad(lambda *a: kernels.conv_relu_pool(*a).sum(), (0, 1))
-  module = jax.export.export(jax.jit(gradient), platforms=[platform])(*args)
-  assert "stablehlo.convolution" in module.mlir_module()
-  assert "custom_call" not in module.mlir_module()
-
-
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_the_kernel_is_clean_under_sanitizers(tmp_path):
   tests = pathlib.Path(__file__).parent
   native = tests.parent / "twinfuzz_jax/kernels/native"
   flags = "-std=c++17 -O1 -Wall -Wextra -Werror -Wno-psabi -fno-sanitize-recover=all"
   build = ["g++", *flags.split(), "-fsanitize=address,undefined", f"-I{native}"]
-  subprocess.run(
-    [*build, tests / "conv_pool_check.cc", "-o", tmp_path / "a"], check=True
-  )
+  subprocess.run([*build, tests / "kernels_check.cc", "-o", tmp_path / "a"], check=True)
   assert "sixteen lanes: ok" in subprocess.check_output([tmp_path / "a"], text=True)

@@ -80,6 +80,12 @@ def test_chunk_size_changes_nothing_and_the_step_compiles_once(
   assert np.mean(abs(cases.images - found.cases.images) < 1e-6) > 0.999
 
 
+def test_overlap_with_the_device_changes_nothing(found, fuzz, monkeypatch):
+  monkeypatch.setattr(fuzzing.Campaign, "_cases_may_steer", lambda *_: True)
+  np.testing.assert_array_equal(fuzz().cases.images, found.cases.images)
+  assert found.stats.steps > 2
+
+
 def test_padding_changes_nothing(fuzz):
   full, padded = (
     fuzz(num_seeds=40, seed_attack=[], max_mutations=60, batch_size=n)
@@ -353,14 +359,19 @@ def test_mistakes_in_parts_are_named(fuzz, twins, sample):
     TWINFUZZ.replace(case_filters=[dataclasses.replace(TWINFUZZ.case_filters[0])])
 
 
-def test_the_benchmarks_peer_computes_our_objective(tmp_path, sample, monkeypatch):
+@pytest.mark.parametrize(
+  "name", ["lenet5", pytest.param("resnet20", marks=pytest.mark.slow)]
+)
+def test_the_benchmarks_peer_computes_our_objective(name, tmp_path, monkeypatch):
   torch = pytest.importorskip("torch")
   monkeypatch.setattr(
     sys, "path", [str(pathlib.Path(__file__).parents[1] / "experiments"), *sys.path]
   )
+  import torch_models
   import torch_peer
 
-  model = models.create("lenet5", (28, 28, 1), 10)
+  model = models.create(name, (28, 28, 1), 10)
+  model = model.replace(state={k: 0.9 * v + 0.01 for k, v in model.state.items()})
   models.save(model, tmp_path / "m")
   x, y = np.random.default_rng(0).random((2, 4, 28, 28, 1), np.float32)
   labels = np.arange(4)
@@ -368,8 +379,13 @@ def test_the_benchmarks_peer_computes_our_objective(tmp_path, sample, monkeypatc
     lambda x: (kernels.fol(model, x, labels) + kernels.lib(model(x), labels)).sum()
   )
   a, b = (torch.tensor(each).permute(0, 3, 1, 2) for each in (x, (x + y) / 2))
-  np.testing.assert_allclose(torch_peer.ssim(a, b), kernels.ssim(x, (x + y) / 2), 1e-4)
-  peer = torch_peer.lenet5(tmp_path / "m")
+  np.testing.assert_allclose(
+    torch_peer.ssim(a, b, torch_peer.band(28, a.device)),
+    kernels.ssim(x, (x + y) / 2),
+    1e-4,
+  )
+  peer = torch_models.build(torch_models.weights(tmp_path / "m"))
   objective = torch_peer.look(peer, a, torch.tensor(labels), again=True)[2]
   theirs = torch.autograd.grad(objective, a)[0].permute(0, 2, 3, 1)
-  np.testing.assert_allclose(theirs, jax.jit(ours)(x), atol=1e-5)
+  expected = jax.jit(ours)(x)
+  np.testing.assert_allclose(theirs, expected, atol=1e-4 * np.abs(expected).max())

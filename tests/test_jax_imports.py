@@ -78,6 +78,26 @@ def test_rewriting_keeps_values_and_derivatives(name):
   assert not used & {*_rewrite.FAST, "select_and_scatter_add"}
 
 
+def halve(x):
+  return linen.max_pool(x, (2, 2), (2, 2))
+
+
+@pytest.mark.parametrize(
+  ("function", "fused"),
+  [
+    (lambda x: halve(jax.nn.relu(conv(x) + np.float32([0.5, -1]))), True),
+    (lambda x: jax.nn.relu(halve(conv(x))), True),
+    (lambda x: halve(jax.nn.relu(conv(x) + x)), False),
+    (lambda x: halve(jax.nn.relu6(conv(x))), False),
+    (lambda x: halve(jax.nn.relu(conv(x, rhs_dilation=(2, 1)))), False),
+  ],
+)
+def test_a_lenets_block_gets_the_fused_kernel(function, fused):
+  fast = _rewrite.rewritten(function, _rewrite.FAST)
+  assert_close(jax.jit(orders(fast))(IMAGES), jax.jit(orders(function))(IMAGES))
+  assert ("conv_relu_pool" in str(jax.make_jaxpr(fast)(IMAGES))) == fused
+
+
 def test_transposed_convolution_is_left_alone():
   def function(x):
     return lax.conv_transpose(x, KERNEL, (2, 2), "SAME")

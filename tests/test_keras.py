@@ -159,6 +159,7 @@ def test_matches_keras_and_returns_to_it(body, suffix, tmp_path):
     assert_close(*pair)
   used = set(_rewrite.primitives(jax.make_jaxpr(classifier.apply)(IMAGES).jaxpr))
   assert "twinfuzz_conv" in used and not used & _rewrite.FAST.keys()
+  assert body is not lenet or "twinfuzz_conv_relu_pool" in used
 
   @jax.jit
   def step(params):

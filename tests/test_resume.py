@@ -4,45 +4,27 @@ import errno
 import fcntl
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 
 import jax
 import numpy as np
 import pytest
-from commands import BRIEF, BRIEF_FUZZERS, SMALL, results, twinfuzz
+from commands import (
+  BRIEF,
+  BRIEF_FUZZERS,
+  RUN,
+  SMALL,
+  launch,
+  outcome,
+  twinfuzz,
+  wait_for,
+)
 
-from twinfuzz_jax import fuzzing, kernels, models
+from twinfuzz_jax import fuzzing, kernels
 from twinfuzz_jax.fuzzers import _names
 from twinfuzz_jax.fuzzing import _cases
 from twinfuzz_jax.pipeline import _keeping
 from twinfuzz_jax.store import _checkpoint
-
-RUN = (*SMALL, *BRIEF, "--retrain_epochs=1", "--harden_epochs=2", "--attacks=pgd")
-RUN += ("--num_cases=600", "--batch_size=128", "--attack_size=100")
-
-
-def outcome(workdir):
-  """Everything that must repeat, to the bit."""
-  files = [*workdir.glob("models/*/weights.npz"), workdir / "cases.npz"]
-  arrays = {
-    (*p.relative_to(workdir).parts, k): a.tobytes()
-    for p in files
-    for k, a in np.load(p).items()
-  }
-  counts = {
-    k: v
-    for k, v in results(workdir)["fuzz"].items()
-    if "seconds" not in k and k != "timeline"
-  }
-  return (
-    arrays,
-    counts,
-    results(workdir)["models"],
-    (workdir / "faults.csv").read_text(),
-  )
 
 
 @pytest.fixture(scope="module")
@@ -168,24 +150,6 @@ def test_each_fuzzer_goes_on_from_its_state(name, twins, sample):
   jax.tree.map(np.testing.assert_array_equal, found.arrays(), expected.arrays())
 
 
-def launch(*arguments, devices=2):
-  eager = "from twinfuzz_jax.pipeline import _keeping as k; k._WORK_PER_SAVE = 0"
-  code = f"{eager}; import sys; from twinfuzz_jax import cli; sys.exit(cli.main())"
-  env = os.environ | {
-    "JAX_NUM_CPU_DEVICES": str(devices),
-    "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
-    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-  }
-  command = [sys.executable, "-c", code, *map(str, arguments)]
-  return subprocess.Popen(
-    command, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
-  )
-
-
-def wait_for(process, text):
-  assert any(text in line for line in process.stderr)
-
-
 @pytest.mark.slow
 def test_kills_change_nothing(unbroken, tmp_path):
   for title in ("the resistant", "Fuzzing", "the hardened", "`control`"):
@@ -199,33 +163,3 @@ def test_kills_change_nothing(unbroken, tmp_path):
       process.kill()
   twinfuzz("run", *RUN, f"--workdir={tmp_path}")
   assert outcome(tmp_path) == outcome(unbroken)
-
-
-def pair(*arguments):
-  with socket.create_server(("127.0.0.1", 0)) as probe:
-    flags = (f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2")
-  return [launch(*arguments, *flags, f"--process_id={i}", devices=1) for i in range(2)]
-
-
-@pytest.mark.slow
-def test_two_processes_agree_with_one(unbroken, tmp_path):
-  for process in pair("run", *RUN, f"--workdir={tmp_path}"):
-    assert process.wait(300) == 0, process.stderr.read()
-  assert results(tmp_path)["versions"]["processes"] == 2
-  for name in ("vulnerable", "hardened"):
-    ours, theirs = (
-      models.load(w / "models" / name).params for w in (tmp_path, unbroken)
-    )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
-  assert outcome(tmp_path)[1:3] == outcome(unbroken)[1:3]
-
-
-@pytest.mark.slow
-def test_when_one_process_dies_the_other_exits(tmp_path):
-  first, second = pair("train", *SMALL, "--epochs=100000", f"--workdir={tmp_path}")
-  try:
-    wait_for(second, "Training")
-    second.kill()
-    assert first.wait(90) != 0
-  finally:
-    first.kill()

@@ -145,6 +145,15 @@ def assert_written_back(classifier, model, folder, count=2):
   return changed
 
 
+def test_a_lenets_blocks_get_the_fused_kernel(tmp_path):
+  first = nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+  second = nn.Conv2d(4, 5, 2, bias=False), nn.MaxPool2d(2, 2), nn.ReLU()
+  model = seeded(lambda: nn.Sequential(*first, *second, head(5)))
+  classifier = models.load(export(model, tmp_path))
+  assert str(jax.make_jaxpr(classifier)(images())).count("conv_relu_pool") == 2
+  assert_same_to_second_order(classifier, model)
+
+
 @pytest.mark.parametrize("build", [residual, slow(Attention)])
 def test_derivatives_and_write_back(build, tmp_path):
   model = seeded(build)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors, kernels
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Observation, PyTree
+from twinfuzz_jax.kernels import _trilinear
 
 _RULES = ("steepest", "raw", "rms")
 
@@ -23,7 +24,9 @@ def direction(objective: _parts.Objective, seen: Observation, rule: str) -> jax.
       )
     return value
 
-  gradient = jax.grad(height)(seen.image)
+  precision = _trilinear.BFLOAT16 if seen._context.bfloat16 else _trilinear.precision()
+  with jax.default_matmul_precision(precision):
+    gradient = jax.grad(height)(seen.image)
   if rule == "steepest":
     return seen.budget.eps * kernels.steepest(gradient, seen.budget.norm)
   if rule == "rms":

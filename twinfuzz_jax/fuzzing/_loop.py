@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,6 +31,12 @@ REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
 # are not queued.
 _QUEUED_BATCHES = 9
 _DRY_STEPS = 10  # The fewest steps without a case after which it gives up.
+
+
+class _Batch(NamedTuple):
+  parents: _step.Parents
+  outcome: _step.Outcome
+  places: np.ndarray  # The row of the outcome that belongs to each parent.
 
 
 def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
@@ -93,7 +99,10 @@ class Campaign:
     if fuzzer.feedback:
       run_state = fuzzer.feedback.init_run(resistant or subject, prepared)
     self._context = dataclasses.replace(
-      context, prepared=prepared, run_state=jax.tree.map(np.asarray, run_state)
+      context,
+      prepared=prepared,
+      run_state=jax.tree.map(np.asarray, run_state),
+      bfloat16=options.bfloat16,
     )
     self._fuzzer, self._options = fuzzer, options
     self._size, self._chunk_size = options.batch_size or 1, options.chunk_size or 1
@@ -122,33 +131,56 @@ class Campaign:
     self._seen, self._tally = _cases.Seen(), _stats.Tally(self.stats)
     self._removed: collections.Counter[str] = collections.Counter()
     self._dry_steps = self._dry_visits = 0
+    self._ahead = self._no_parents()  # Of the step that the device is working on.
 
   def __iter__(self) -> Iterator[_cases.Cases]:
     stats, began = self.stats, time.perf_counter()
     # A step of padding alone compiles, and gives an empty result its shapes.
-    nothing = self._no_parents()
-    none_found = self._collect(nothing, *self._run(nothing))
+    none_found = self._collect(self._wait(self._launch(self._no_parents())))
     stats.compile_seconds = time.perf_counter() - began
     yield none_found
 
     began = time.perf_counter() - stats.seed_seconds - stats.seconds
+    running = self._launch(self._ahead) if len(self._ahead.seeds) else self._next()
     with _progress.bar("fuzzing", self._options.num_cases, "cases") as bar:
       bar.update(stats.cases)
-      while not (reason := self._limit_reached() or self._refill()):
-        scheduler, seed = self._fuzzer.scheduler, self._options.seed
-        parents = self._parents(
-          *self._queue.ask(scheduler, self._size, stats.steps, seed)
-        )
-        outcome, places = self._run(parents)
-        stats.steps += 1
-        self._remember(parents, outcome, places)
-        cases = self._collect(parents, outcome, places)
+      while running:
+        asked = time.perf_counter()
+        done = self._wait(running)
+        stats.waiting_seconds += time.perf_counter() - asked
+        self._remember(done)
+        stats.seconds = time.perf_counter() - began - stats.seed_seconds
+        # The device goes on while the host sorts these cases, unless it needs them.
+        if self._cases_may_steer(done):
+          cases, running = self._collect(done), self._next()
+        else:
+          running, cases = self._next(), self._collect(done)
         bar.update(len(cases))
         stats.seconds = time.perf_counter() - began - stats.seed_seconds
         self._tally.mark()
         yield cases
-    stats.stopped_by = reason
     self._tally.close()
+
+  def _next(self) -> _Batch | None:
+    """Starts the next step on the device, unless the run is over."""
+    stats, self._ahead = self.stats, self._no_parents()
+    stats.stopped_by = self._limit_reached() or self._refill()
+    if stats.stopped_by:
+      return None
+    scheduler, seed = self._fuzzer.scheduler, self._options.seed
+    chosen = self._queue.ask(scheduler, self._size, stats.steps, seed)
+    self._ahead = self._parents(*chosen)
+    return self._launch(self._ahead)
+
+  def _cases_may_steer(self, done: _Batch) -> bool:
+    """Whether this step's cases could retire a seed or end the run."""
+    options, passed = self._options, len(_step.hurdles(self._fuzzer))
+    most = self.stats.cases + int((done.outcome.failed == passed).sum())
+    return bool(
+      options.cases_per_seed
+      or most >= (options.num_cases or math.inf)
+      or self._dry_steps + 1 >= _DRY_STEPS
+    )
 
   def state(self) -> dict[str, Any]:
     """All that the run has come to, as a pytree of arrays. Take it between steps."""
@@ -158,6 +190,7 @@ class Campaign:
       "seeds": self._seeds.state(),
       "by_seed": _queue.select(by_seed, made),
       "queue": self._queue.state(),
+      "ahead": self._ahead,
       "run_state": self._context.run_state,
       "seen": self._seen.bytes,
       "tally": self._tally.state(),
@@ -170,6 +203,7 @@ class Campaign:
     by_seed = (self._seed_state, self._visited, self._found)
     _queue.assign(by_seed, slice(self._seeds.count), state["by_seed"])
     self._queue.restore(state["queue"])
+    self._ahead = state["ahead"]
     self._context = dataclasses.replace(self._context, run_state=state["run_state"])
     self._seen.bytes = state["seen"]
     self._tally.restore(state["tally"])
@@ -248,14 +282,18 @@ class Campaign:
     static = (self._fuzzer, self._chunk_size)
     return (*static, self._context, thresholds, batch, *numbers), places
 
-  def _run(self, parents: _step.Parents) -> tuple[_step.Outcome, np.ndarray]:
+  def _launch(self, parents: _step.Parents) -> _Batch:
     arguments, places = self._arguments(parents)
-    return jax.device_get(_step.step(*arguments)), places
+    return _Batch(parents, _step.step(*arguments), places)
 
-  def _remember(
-    self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray
-  ) -> None:
+  def _wait(self, running: _Batch) -> _Batch:
+    return running._replace(outcome=jax.device_get(running.outcome))
+
+  def _remember(self, done: _Batch) -> None:
     """Keeps the feedback's state, and queues the children that it chose."""
+    parents, outcome, places = done
+    self.stats.steps += 1
+    self.stats.mutations += int(parents.energy.sum()) if self._fuzzer.mutator else 0
     self._context = dataclasses.replace(self._context, run_state=outcome.run_state)
     live = np.flatnonzero(parents.energy)[::-1]
     ids, last = np.unique(parents.seeds[live], return_index=True)
@@ -273,14 +311,12 @@ class Campaign:
     self._queue.tell(entries, self.stats.steps)
     self.stats.queued += len(rows)
 
-  def _collect(
-    self, parents: _step.Parents, outcome: _step.Outcome, places: np.ndarray
-  ) -> _cases.Cases:
+  def _collect(self, done: _Batch) -> _cases.Cases:
     """Counts the children, and returns those that are new cases within the limits."""
+    parents, outcome, places = done
     stats, seeds, hurdles = self.stats, self._seeds, _step.hurdles(self._fuzzer)
     failed = outcome.failed[places]
     real = np.arange(failed.shape[1]) < parents.energy[:, None]
-    stats.mutations += int(real.sum()) if self._fuzzer.mutator else 0
     self._removed.update(
       {n: int((failed[real] == i).sum()) for i, n in enumerate(hurdles)}
     )

@@ -25,6 +25,7 @@ class Context:
   resistant: models.Classifier | None = None
   prepared: PyTree = None
   run_state: PyTree = None
+  bfloat16: bool = dataclasses.field(default=False, metadata={"static": True})
 
   @property
   def twin(self) -> models.Classifier | None:
@@ -119,9 +120,8 @@ class Observation:
 
   def under(self, model: models.Classifier) -> "Observation":
     """The same image as another model sees it."""
-    context = Context(
-      model, self.budget, prepared=self.prepared, run_state=self.run_state
-    )
+    alone = {"subject": model, "vulnerable": None, "resistant": None}
+    context = dataclasses.replace(self._context, **alone)  # type: ignore[arg-type]
     return self.replace(_context=context)
 
   @functools.cached_property

@@ -29,6 +29,7 @@ class Options:
   cases_per_seed: int | None = None
   batch_size: int | None = None  # Parents per step; by default from the model.
   chunk_size: int | None = None  # Parents per device at once; likewise.
+  bfloat16: bool = False  # For the objective's gradient; children are judged in full.
   seed: int = 0
 
   def __post_init__(self) -> None:

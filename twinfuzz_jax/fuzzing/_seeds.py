@@ -88,8 +88,13 @@ class Seeds:
       self._make(self._options.batch_size or count)
     if not self.count:
       return np.zeros(0, np.int32)
-    turns = self._next + np.arange(self.count if cycle else self.count - self._next)
-    turns = turns[~self.finished[turns % self.count]][:count]
+    # It looks only as far as it must, so that a step's work is not the corpus's size.
+    most = self.count if cycle else self.count - self._next
+    span, turns = 0, np.zeros(0, np.int64)
+    while len(turns) < count and span < most:
+      span = min(2 * span + count, most)
+      turns = self._next + np.arange(span)
+      turns = turns[~self.finished[turns % self.count]][:count]
     self._next = int(turns[-1]) + 1 if len(turns) else self._next
     return (turns % self.count).astype(np.int32)
 

@@ -30,6 +30,7 @@ class Stats:
   seconds: float = 0.0  # The loop, host work included, without the next two.
   seed_seconds: float = 0.0
   compile_seconds: float = 0.0
+  waiting_seconds: float = 0.0  # The part of `seconds` in which the host was idle.
   stopped_by: str = ""  # A limit's name, "no_seeds", "exhausted" or "no_new_cases".
   thresholds: dict[str, float] = dataclasses.field(default_factory=dict)
   # How many each filter removed, in the order in which they apply.

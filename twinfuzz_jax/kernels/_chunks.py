@@ -47,6 +47,19 @@ def on_every_host(results: PyTree, devices: jax.sharding.Mesh) -> PyTree:
   return jax.lax.with_sharding_constraint(results, jax.NamedSharding(devices, jax.P()))
 
 
+def by_device(function: Callable[..., jax.Array], rows: jax.Array, *shared: Any) -> Any:
+  """`function(rows, *shared)`; under a mesh, each device calls it on its own rows.
+
+  The compiler cannot divide a C++ call, and would repeat all of it on every device.
+  """
+  devices = jax.sharding.get_abstract_mesh()
+  if AXIS not in devices.auto_axes or len(rows) % devices.size:
+    return function(rows, *shared)
+  specs = (jax.P(AXIS), *(jax.P() for _ in shared))
+  mapped = jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)
+  return mapped(rows, *shared)
+
+
 def of_first_process(value: float) -> float:
   """For a reading of the clock that decides something."""
   if jax.process_count() == 1:

@@ -2,10 +2,11 @@
 
 Inside a loop, XLA's CPU backend is fast only for NHWC/HWIO convolutions, and
 the gradients that JAX derives use other layouts. Here both gradients are
-written as NHWC/HWIO convolutions themselves.
+written as NHWC/HWIO convolutions themselves, where the C++ kernel does not run.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.kernels import _trilinear
+from twinfuzz_jax.kernels import _chunks, _native, _trilinear
 
 Pair = tuple[int, int]
 Padding = str | Sequence[Pair]
 
 _MAX_BANDED = 32  # Pixels across. The band's zeros grow with the width.
+_MIN_NATIVE = 16  # Output pixels of one image, among which the C++ reuses weights.
 
 
 def explicit_padding(
@@ -52,8 +54,11 @@ def _convolve(
     x = jax.lax.optimization_barrier(x)
     padding, lhs_dilation = ((0, 0), (0, 0)), (1, 1)
   layouts = ("NHWC", "HWIO", "NHWC")
+  geometry, dtype = (strides, padding, lhs_dilation, rhs_dilation, layouts), x.dtype
+  if precision == _trilinear.BFLOAT16:  # XLA honours it in matrix products only.
+    x, w, precision = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16), "default"
   return jax.lax.conv_general_dilated(
-    x, w, strides, padding, lhs_dilation, rhs_dilation, layouts, precision=precision
+    x, w, *geometry, precision=precision, preferred_element_type=dtype
   )
 
 
@@ -104,22 +109,33 @@ def _banded(
 def _cpu(
   a: jax.Array, b: jax.Array, *, wanted: int, shape: Any, **rest: Any
 ) -> jax.Array:
-  """XLA's own convolution is several times slower on small grey images."""
-  w, image = (a, shape) if wanted == _trilinear.IMAGE else (b, a.shape)
-  sides = list(zip(w.shape[:2], rest["padding"], strict=True))
+  """The fastest form that these shapes allow."""
+  shapes = [a.shape, b.shape]
+  image, kernel, output = (*shapes[:wanted], shape, *shapes[wanted:])
+  strides, padding = rest["strides"], rest["padding"]
+  sides = list(zip(kernel[:2], padding, strict=True))
+  # The C++ kernel trusts these bounds.
+  ordinary = (
+    0 not in (*image, *output)
+    and rest["dilation"] == (1, 1)
+    and all(0 <= min(pads) <= max(pads) < k for k, pads in sides)
+  )
+  grey = image[3] == 1 and image[2] <= _MAX_BANDED and strides == (1, 1)
+  if ordinary and grey and wanted == _trilinear.OUTPUT:
+    return _banded(a, b, padding, rest["precision"])
+  if ordinary and grey and wanted == _trilinear.IMAGE:
+    pads = [(k - 1 - low, k - 1 - high) for k, (low, high) in sides]
+    return _banded(b, jnp.flip(a, (0, 1)).swapaxes(2, 3), pads, rest["precision"])
+  # A strided stem's few channels would leave most of each vector empty.
+  stem = wanted == _trilinear.IMAGE and image[3] < 8 and strides != (1, 1)
   if (
-    wanted == _trilinear.WEIGHTS
-    or image[3] != 1
-    or image[2] > _MAX_BANDED
-    or 0 in shape
-    or {*rest["strides"], *rest["dilation"]} != {1}
-    or not all(0 <= min(pads) <= max(pads) < k for k, pads in sides)
+    ordinary and not stem and math.prod(output[1:3]) >= _MIN_NATIVE and _native.takes(a)
   ):
-    return plain(a, b, wanted=wanted, shape=shape, **rest)
-  if wanted == _trilinear.OUTPUT:
-    return _banded(a, w, rest["padding"], rest["precision"])
-  pads = [(k - 1 - low, k - 1 - high) for k, (low, high) in sides]
-  return _banded(b, jnp.flip(w, (0, 1)).swapaxes(2, 3), pads, rest["precision"])
+    call = jax.ffi.ffi_call("twinfuzz_conv", jax.ShapeDtypeStruct(shape, a.dtype))
+    numbers = {"wanted": wanted, "stride_h": strides[0], "stride_w": strides[1]}
+    attributes = {name: np.int32(value) for name, value in numbers.items()}
+    return call(a, b, **attributes, **_native.corner(padding))
+  return plain(a, b, wanted=wanted, shape=shape, **rest)
 
 
 _conv_p = _trilinear.primitive("twinfuzz_conv", plain, _cpu)
@@ -143,13 +159,17 @@ def conv(
     max((n + sum(p) - r) // s + 1, 0)
     for n, p, r, s in zip(images.shape[1:3], padding, reach, strides, strict=True)
   ]
-  return _conv_p.bind(
-    jnp.asarray(images, dtype),
-    jnp.asarray(kernel, dtype),
-    wanted=_trilinear.OUTPUT,
-    shape=(len(images), *size, kernel.shape[3]),
-    strides=tuple(strides),
-    padding=padding,
-    dilation=tuple(dilation),
-    precision=_trilinear.precision(),
-  )
+
+  def bind(x: jax.Array, w: jax.Array) -> jax.Array:
+    return _conv_p.bind(
+      x,
+      w,
+      wanted=_trilinear.OUTPUT,
+      shape=(len(x), *size, w.shape[3]),
+      strides=tuple(strides),
+      padding=padding,
+      dilation=tuple(dilation),
+      precision=_trilinear.precision(),
+    )
+
+  return _chunks.by_device(bind, *(jnp.asarray(a, dtype) for a in (images, kernel)))

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from twinfuzz_jax.kernels import _conv, _native, _trilinear
+from twinfuzz_jax.kernels import _chunks, _conv, _native, _trilinear
 
 _CLOSED = 4  # Winners 0 to 3 number a window's pixels, row by row.
 
@@ -58,29 +58,21 @@ def _plain_linear(
   return _conv.plain(a, full, wanted=wanted, shape=shape, **rest)
 
 
-def _is_native(a: jax.Array) -> bool:
-  return a.dtype == jnp.float32 and _native.load() != _native.PLAIN
-
-
-def _corner(padding: Any) -> dict[str, np.int32]:
-  return {"top": np.int32(padding[0][0]), "left": np.int32(padding[1][0])}
-
-
 def _cpu_forward(*operands: jax.Array, shape: Any, **settings: Any) -> Any:
-  if not _is_native(operands[0]):
+  if not _native.takes(operands[0]):
     return _plain_forward(*operands, shape=shape, **settings)
   results = [jax.ShapeDtypeStruct(shape, t) for t in (jnp.float32, jnp.uint8)]
   call = jax.ffi.ffi_call("twinfuzz_forward", results)
-  return call(*operands, **_corner(settings["padding"]))
+  return call(*operands, **_native.corner(settings["padding"]))
 
 
 def _cpu_linear(
   *operands: jax.Array, wanted: int, shape: Any, **rest: Any
 ) -> jax.Array:
-  if not _is_native(operands[0]):
+  if not _native.takes(operands[0]):
     return _plain_linear(*operands, wanted=wanted, shape=shape, **rest)
   call = jax.ffi.ffi_call("twinfuzz_linear", jax.ShapeDtypeStruct(shape, jnp.float32))
-  return call(*operands, wanted=np.int32(wanted), **_corner(rest["padding"]))
+  return call(*operands, wanted=np.int32(wanted), **_native.corner(rest["padding"]))
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
@@ -151,9 +143,13 @@ def conv_relu_pool(
       f"{padding}: the output must not be empty, and each pad in [0, kernel size)."
     )
   dtype = jnp.result_type(images, kernel, bias, float)
-  return _forward_p.bind(
-    *(jnp.asarray(a, dtype) for a in (images, kernel, bias)),
-    shape=(len(images), *size, len(bias)),
-    padding=padding,
-    precision=_trilinear.precision(),
-  )[0]
+
+  def bind(x: jax.Array, *weights: jax.Array) -> jax.Array:
+    shape, precision = (len(x), *size, len(bias)), _trilinear.precision()
+    return _forward_p.bind(
+      x, *weights, shape=shape, padding=padding, precision=precision
+    )[0]
+
+  return _chunks.by_device(
+    bind, *(jnp.asarray(a, dtype) for a in (images, kernel, bias))
+  )

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import importlib.util
 import os
+from typing import Any
 
 import jax
+import numpy as np
 
 from twinfuzz_jax import _errors, _progress
 
@@ -18,11 +20,11 @@ def load() -> str:
   wanted = os.environ.get("TWINFUZZ_KERNEL", "")
   if wanted == PLAIN:
     return PLAIN
-  spec = importlib.util.find_spec("twinfuzz_jax.kernels._conv_pool_cpu")
+  spec = importlib.util.find_spec("twinfuzz_jax.kernels._cpu")
   if spec is None:
     _progress.log.warning(
-      "The CPU kernel was not built, so LeNets run several times slower. Install a "
-      "C++17 compiler, then reinstall twinfuzz_jax with pip's --no-cache-dir."
+      "The CPU kernel was not built, so convolutions run up to several times slower. "
+      "Install a C++17 compiler, then reinstall twinfuzz_jax with pip's --no-cache-dir."
     )
     return PLAIN
   library = ctypes.CDLL(spec.origin)
@@ -33,12 +35,20 @@ def load() -> str:
       f"TWINFUZZ_KERNEL={wanted} cannot run on this processor. Unset it, or choose "
       "avx512, avx2, portable or plain."
     )
-  for name in ("twinfuzz_forward", "twinfuzz_linear"):
+  for name in ("twinfuzz_conv", "twinfuzz_forward", "twinfuzz_linear"):
     handler = jax.ffi.pycapsule(getattr(library, name))
     jax.ffi.register_ffi_target(name, handler, platform="cpu")
   return selected.decode()
 
 
+def takes(a: jax.Array) -> bool:
+  return a.dtype == np.float32 and load() != PLAIN
+
+
+def corner(padding: Any) -> dict[str, np.int32]:
+  return {"top": np.int32(padding[0][0]), "left": np.int32(padding[1][0])}
+
+
 def kernel_path() -> str:
-  """Which code runs `conv_relu_pool`: avx512, avx2, portable or plain."""
+  """Which code runs the convolutions: avx512, avx2, portable or plain."""
   return load() if jax.default_backend() == "cpu" else PLAIN

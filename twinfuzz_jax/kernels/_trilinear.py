@@ -15,6 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 IMAGE, WEIGHTS, OUTPUT = range(3)
+BFLOAT16 = "BF16_BF16_F32"  # A precision: factors in 16 bits, sums in 32.
 
 
 def precision() -> str | None:

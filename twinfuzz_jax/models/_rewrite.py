@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from twinfuzz_jax.models import _ops
+from twinfuzz_jax.models import _fusion, _ops
 
 # Each computes an equation's result, or returns None to leave the equation as it is.
 Swaps = Mapping[str, Callable[..., jax.Array | None]]
@@ -40,7 +40,7 @@ def _conv(
     return None
   (n, c, h, w), (o, i, *window), (on, oc, oh, ow) = dimension_numbers
   with contextlib.ExitStack() as stack:
-    if precision:
+    if isinstance(precision, tuple):
       stack.enter_context(jax.default_matmul_precision(precision[0].name.lower()))
     y = _ops.conv(
       jnp.transpose(x, (n, h, w, c)),
@@ -100,9 +100,12 @@ def replay(
   def read(atom: Any) -> Any:
     return atom.val if isinstance(atom, core.Literal) else values[atom]
 
+  makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
   for equation in jaxpr.eqns:
     with equation.ctx.manager:
-      results = _equation(equation, swaps, *map(read, equation.invars))
+      results: Any = [_fusion.of_equation(equation, makers, read) if swaps else None]
+      if results[0] is None:
+        results = _equation(equation, swaps, *map(read, equation.invars))
     values.update(zip(equation.outvars, results, strict=True))
   return read
 

@@ -27,6 +27,22 @@ from twinfuzz_jax.models._classifier import Arrays, Classifier, Layer, Outputs
 _REMEDY = "Copy it again, or export the model again."
 
 
+def _fused(
+  last: _torch_graph.Node, makers: Mapping[Any, Any], values: Mapping[str, Any]
+) -> jax.Array | None:
+  """The result of `last`, if it ends a convolution, ReLU and pooling."""
+  chain = [last]
+  while len(chain) < 3 and chain[-1].op in ("relu", "max_pool2d"):
+    if chain[-1].first not in makers:
+      return None
+    chain.append(makers[chain[-1].first])
+  nodes = {node.op: node for node in chain}
+  if nodes.keys() != {"relu", "max_pool2d", "conv2d"}:
+    return None
+  x, conv = nodes["conv2d"].arguments(values)
+  return _torch_layers.fused(x, conv, nodes["max_pool2d"].arguments(values)[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Exported:
   """An exported graph. Weights keep their PyTorch names, but not their layouts."""
@@ -76,6 +92,7 @@ class Exported:
       for name, stored in graph.weights.items()
     }
     values[graph.image] = _torch_ops.Image(image[None])
+    makers = {_torch_graph.Ref(node.outputs[0]): node for node in graph.nodes}
     for i, node in enumerate(graph.nodes):
       names = [
         getattr(node.inputs.get(f"running_{s}"), "name", "") for s in ("mean", "var")
@@ -92,6 +109,8 @@ class Exported:
           node.inputs["p"],
           whole_channels=node.op == "feature_dropout",
         )
+      elif (fused := _fused(node, makers, values)) is not None:
+        values[node.outputs[0]] = _torch_ops.Image(fused)
       else:
         node.run(values)
     logits = _torch_ops.plain(values[graph.logits]).ravel()

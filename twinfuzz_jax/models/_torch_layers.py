@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.models import _ops, _torch_ops
+from twinfuzz_jax.models import _fusion, _ops, _torch_ops
 from twinfuzz_jax.models._torch_ops import Image, Operator, channels_last
 
 Sizes = Sequence[int]
@@ -24,6 +24,27 @@ def _pair(sizes: Sizes) -> _ops.Pair:
 def _affine(x: jax.Array, weight: Any = None, bias: Any = None) -> jax.Array:
   x = x if weight is None else x * _torch_ops.plain(weight)
   return x if bias is None else x + _torch_ops.plain(bias)
+
+
+def _kernel(weight: Any) -> jax.Array:
+  return _torch_ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
+
+
+def _padding(padding: Sizes | str) -> _ops.Padding:
+  return (
+    padding.upper() if isinstance(padding, str) else [(p, p) for p in _pair(padding)]
+  )
+
+
+def fused(x: Any, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | None:
+  """`_fusion.block`, given the arguments of a convolution and of its pooling."""
+  ones = (*conv.get("stride", ()), *conv.get("dilation", ()), conv.get("groups", 1))
+  twos = {*pool["kernel_size"], *pool.get("stride", ())}
+  padded = any(pool.get("padding", ())) or pool.get("ceil_mode")
+  if set(ones) != {1} or twos != {2} or padded:
+    return None
+  weights = (_kernel(conv["weight"]), conv.get("bias"))
+  return _fusion.block(channels_last(x), *weights, _padding(conv.get("padding", (0,))))
 
 
 def _conv(
@@ -41,11 +62,9 @@ def _conv(
     raise ValueError("only two-dimensional, untransposed convolutions are supported")
   y = _ops.conv(
     channels_last(x),
-    _torch_ops.plain(weight).transpose(2, 3, 1, 0),  # Cancels the stored transpose.
+    _kernel(weight),
     strides=_pair(stride),
-    padding=padding.upper()
-    if isinstance(padding, str)
-    else [(p, p) for p in _pair(padding)],
+    padding=_padding(padding),
     dilation=_pair(dilation),
     groups=groups,
   )

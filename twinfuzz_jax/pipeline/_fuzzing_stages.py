@@ -204,7 +204,7 @@ def add_fuzzing(job: Job) -> None:
     Stage(
       "fuzz",
       f"Fuzzing with {s.fuzzer}",
-      job.facts.key(*_METHOD, "eps", "norm", *pool, *_LIMITS, **own),
+      job.facts.key(*_METHOD, "eps", "norm", "bfloat16", *pool, *_LIMITS, **own),
       functools.partial(_fuzz, job, subject, twin),
       [subject, twin, "prepare"],
       [_workdir.CASES, _workdir.FAULTS, GALLERY],

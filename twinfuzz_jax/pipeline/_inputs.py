@@ -247,7 +247,8 @@ class Inputs:
 
   @functools.cached_property
   def hardener(self) -> repair.Hardener:
-    return _hardeners.named(self.settings.hardener, self.settings.hardener_args)
+    s = self.settings
+    return _hardeners.named(s.hardener, s.hardener_args, self.budget)
 
   @property
   def hardening_recipe(self) -> training.Recipe:
@@ -283,7 +284,7 @@ class Inputs:
   def options(self) -> fuzzing.Options:
     s = self.settings
     names = ("num_cases", "max_mutations", "max_seconds", "num_seeds", "correct_only")
-    names += ("cases_per_seed", "batch_size", "chunk_size", "seed")  # type: ignore[assignment]
+    names += ("cases_per_seed", "batch_size", "chunk_size", "bfloat16", "seed")  # type: ignore[assignment]
     given = {name: getattr(s, name) for name in names}
     options = fuzzing.Options(seed_attack=self.seed_attack, **given)
     images = len(getattr(self.dataset, s.seed_split))

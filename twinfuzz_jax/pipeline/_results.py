@@ -118,7 +118,7 @@ def _warnings(records: dict[str, Any], scores: dict[str, Any]) -> list[str]:
   if HARDENED in records and records[HARDENED].result["collapsed"]:
     found.append(
       "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
-      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 3}'."""
+      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 8}'."""
     )
   return found
 

@@ -125,6 +125,9 @@ FLAGS = {
   "batch_size": Flag(None, v.whole(1, 2**16), _FUZZING,
     "Seeds per fuzzing step. Default: 2048; fewer for a costly model or method, or few "
     "cases."),
+  "bfloat16": Flag(False, None, _FUZZING,
+    "On an accelerator, take the objective's gradient with 16-bit products. Mutants "
+    "are still judged in full precision."),
   "coverage": Flag([], v.criteria, _FUZZING,
     "Report the cases' coverage by any of nc, kmnc, nbc, snac and tknc; nc:0.75 or "
     "kmnc:100 sets a criterion's parameter."),

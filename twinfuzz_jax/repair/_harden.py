@@ -175,10 +175,10 @@ def harden(
     train: Its labelled training data.
     validation: Images that it is not trained on, which choose the checkpoint.
     budget: The ball that it should withstand.
-    hardener: By default `corpus()`.
+    hardener: By default `corpus()`, with longer visits from a Linf eps of 0.2.
     recipe: By default 35 epochs in batches of 128, at the hardener's rate.
   """
-  hardener = hardener or _hardeners.corpus()
+  hardener = hardener or _hardeners.named("corpus", {}, budget)
   rate = default_rate(hardener, classifier, EPOCHS * len(train) / BATCH_SIZE)
   recipe = recipe or training.Recipe(
     epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=rate

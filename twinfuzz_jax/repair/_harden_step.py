@@ -39,7 +39,11 @@ def _visit(
   return origin, mutant, (offset + put_back(change)[0]).astype(jnp.float16)
 
 
-@functools.partial(jax.jit, static_argnames=("hardener", "augment", "chunk_size"))
+@functools.partial(
+  jax.jit,
+  static_argnames=("hardener", "augment", "chunk_size"),
+  donate_argnames=("state", "offsets"),
+)
 def steps(
   state: _steps.State,
   call: _schedule.Call,

@@ -105,6 +105,12 @@ _FACTORIES: dict[str, Callable[..., Hardener]] = {
 }
 
 
-def named(name: str, keywords: Mapping[str, Any]) -> Hardener:
+# In a ball this wide, short visits teach a model to mask its gradients.
+_WIDE_EPS, _WIDE = 0.2, {"steps": 5, "step_size": 0.3, "overshoot": 1.3}
+
+
+def named(name: str, keywords: Mapping[str, Any], budget: kernels.Budget) -> Hardener:
+  if name == "corpus" and budget.norm == "linf" and budget.eps >= _WIDE_EPS:
+    keywords = {**_WIDE, **keywords}
   factory = _plugins.find("hardener", name, _FACTORIES)
   return _plugins.build(Hardener, name, factory, keywords)

@@ -64,7 +64,10 @@ def _whole_gradient(
     losses = loss(outputs.logits.reshape(*images.shape[:2], -1), batch.labels)
     return (losses * batch.weights).sum(), outputs.state
 
-  (value, state), gradient = jax.value_and_grad(total, has_aux=True)(classifier.params)
+  with jax.sharding.use_abstract_mesh(devices.abstract_mesh):
+    (value, state), gradient = jax.value_and_grad(total, has_aux=True)(
+      classifier.params
+    )
   return value, gradient, state
 
 
@@ -150,7 +153,9 @@ def keys_of(call: _schedule.Call, i: jax.Array) -> tuple[jax.Array, jax.Array]:
   return jax.random.split(rows_key, call.rows.shape[1]), key
 
 
-@functools.partial(jax.jit, static_argnames=("augment", "chunk_size"))
+@functools.partial(
+  jax.jit, static_argnames=("augment", "chunk_size"), donate_argnames="state"
+)
 def steps(
   state: State,
   call: _schedule.Call,

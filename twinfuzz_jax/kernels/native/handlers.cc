@@ -1,6 +1,6 @@
-// Exposes conv_pool.h to XLA. `_native.py` loads this library with ctypes.
+// Exposes kernels.h to XLA. `_native.py` loads this library with ctypes.
 
-#include "conv_pool.h"
+#include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
 #define TWINFUZZ_EXPORT extern "C" __attribute__((visibility("default")))
@@ -30,19 +30,39 @@ ffi::Error Forward(Floats x, Floats w, ffi::BufferR1<ffi::F32> bias,
   return ffi::Error::Success();
 }
 
-// Of (x, w, y), computes number `wanted` from the other two, given in order.
+// Of (x, w, y), number `wanted` is the result, and the other two are given in order.
+twinfuzz::Shape ShapeOf(int32_t wanted, const Floats& a, const Floats& b,
+                        const Floats& result, int32_t top, int32_t left) {
+  return wanted == 0   ? ShapeOf(result, a, b, top, left)
+         : wanted == 1 ? ShapeOf(a, result, b, top, left)
+                       : ShapeOf(a, b, result, top, left);
+}
+
 ffi::Error Linear(Floats a, Floats b, Bytes winners, ffi::Result<Floats> result,
                   int32_t wanted, int32_t top, int32_t left) {
-  const auto run = wanted == 0   ? kernels.image
-                   : wanted == 1 ? kernels.weights
-                                 : kernels.output;
-  const auto shape = wanted == 0   ? ShapeOf(*result, a, b, top, left)
-                     : wanted == 1 ? ShapeOf(a, *result, b, top, left)
-                                   : ShapeOf(a, b, *result, top, left);
-  run(shape, a.typed_data(), b.typed_data(), winners.typed_data(),
-      result->typed_data());
+  kernels.pooled[wanted](ShapeOf(wanted, a, b, *result, top, left), a.typed_data(),
+                         b.typed_data(), winners.typed_data(), result->typed_data());
   return ffi::Error::Success();
 }
+
+ffi::Error Conv(Floats a, Floats b, ffi::Result<Floats> result, int32_t wanted,
+                int32_t top, int32_t left, int32_t stride_h, int32_t stride_w) {
+  twinfuzz::Shape shape = ShapeOf(wanted, a, b, *result, top, left);
+  shape.stride_h = stride_h, shape.stride_w = stride_w;
+  kernels.conv[wanted](shape, a.typed_data(), b.typed_data(), result->typed_data());
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kConv, Conv,
+                       ffi::Ffi::Bind()
+                           .Arg<Floats>()
+                           .Arg<Floats>()
+                           .Ret<Floats>()
+                           .Attr<int32_t>("wanted")
+                           .Attr<int32_t>("top")
+                           .Attr<int32_t>("left")
+                           .Attr<int32_t>("stride_h")
+                           .Attr<int32_t>("stride_w"));
 
 XLA_FFI_DEFINE_HANDLER(kForward, Forward,
                        ffi::Ffi::Bind()
@@ -65,6 +85,10 @@ XLA_FFI_DEFINE_HANDLER(kLinear, Linear,
                            .Attr<int32_t>("left"));
 
 }  // namespace
+
+TWINFUZZ_EXPORT XLA_FFI_Error* twinfuzz_conv(XLA_FFI_CallFrame* frame) {
+  return kConv(frame);
+}
 
 TWINFUZZ_EXPORT XLA_FFI_Error* twinfuzz_forward(XLA_FFI_CallFrame* frame) {
   return kForward(frame);

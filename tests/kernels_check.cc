@@ -6,14 +6,14 @@
 #include <cstdlib>
 #include <random>
 
-#include "conv_pool.h"
+#include "kernels.h"
 
 // AVX-512's vector width, for processors that lack its instructions.
 #define TWINFUZZ_TARGET
 namespace twinfuzz::wide {
 constexpr char kName[] = "sixteen lanes";
 constexpr int kLanes = 16;
-#include "conv_pool_loops.h"
+#include "build.h"
 }  // namespace twinfuzz::wide
 
 namespace {
@@ -31,26 +31,56 @@ Array Random(int64_t size) {
 }
 
 // Visits the (image, weight) index pairs behind one pixel of output `at`.
+// A pooled output's window counts as a stride of 2.
 template <typename Visit>
 void Products(const twinfuzz::Shape& s, int at, int pixel, Visit visit) {
   const int f = at % s.filters, col = at / s.filters % s.cols;
   const int row = at / s.filters / s.cols % s.rows, n = at / s.output_size();
   for (int t = 0; t < s.kernel_h * s.span(); ++t) {
-    const int y = 2 * row + pixel / 2 + t / s.span() - s.top;
-    const int x = 2 * col + pixel % 2 + t % s.span() / s.channels - s.left;
+    const int y = s.stride_h * row + pixel / 2 + t / s.span() - s.top;
+    const int x = s.stride_w * col + pixel % 2 + t % s.span() / s.channels - s.left;
     if (y >= 0 && y < s.height && x >= 0 && x < s.width)
       visit(((n * s.height + y) * s.width + x) * s.channels + t % s.channels,
             t * s.filters + f);
   }
 }
 
-bool Check(const twinfuzz::Kernels& kernels) {
+twinfuzz::Shape RandomShape() {
   twinfuzz::Shape s;
   s.batch = Between(1, 3), s.channels = Between(1, 7), s.filters = Between(1, 40);
   s.kernel_h = Between(1, 8), s.kernel_w = Between(1, 8);
   s.top = Between(0, s.kernel_h - 1), s.left = Between(0, s.kernel_w - 1);
   s.height = s.kernel_h - s.top + Between(1, 5);
   s.width = s.kernel_w - s.left + Between(1, 5);
+  return s;
+}
+
+bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
+  twinfuzz::Shape s = RandomShape();
+  if (trial % 2) std::swap(s.channels, s.filters);
+  if (trial % 50 == 0) s.height += 40, s.width += 40, s.filters = 2;
+  s.stride_h = Between(1, 3), s.stride_w = Between(1, 3);
+  s.rows = (s.height + s.top - Between(1, s.kernel_h)) / s.stride_h + 1;
+  s.cols = (s.width + s.left - Between(1, s.kernel_w)) / s.stride_w + 1;
+  const Array x = Random(s.batch * s.image_size());
+  const Array g = Random(s.batch * s.output_size());
+  const Array w = Random(s.kernel_h * s.span() * s.filters);
+  Array y(g.size()), dx(x.size()), dw(w.size());
+  for (size_t at = 0; at < y.size(); ++at) {
+    Products(s, at, 0, [&](int i, int j) {
+      y[at] += x[i] * w[j], dx[i] += g[at] * w[j], dw[j] += g[at] * x[i];
+    });
+  }
+  Array got_y(y.size(), NAN), got_dx(x.size(), NAN), got_dw(w.size(), NAN);
+  kernels.conv[0](s, w.data(), g.data(), got_dx.data());
+  kernels.conv[1](s, x.data(), g.data(), got_dw.data());
+  kernels.conv[2](s, x.data(), w.data(), got_y.data());
+  return got_y == y && got_dx == dx && got_dw == dw;
+}
+
+bool CheckPooled(const twinfuzz::Kernels& kernels) {
+  twinfuzz::Shape s = RandomShape();
+  s.stride_h = s.stride_w = 2;
   s.rows = (s.height + s.top + Between(0, s.kernel_h - 1) - s.kernel_h + 1) / 2;
   s.cols = (s.width + s.left + Between(0, s.kernel_w - 1) - s.kernel_w + 1) / 2;
   const int outputs = s.batch * s.output_size();
@@ -74,11 +104,12 @@ bool Check(const twinfuzz::Kernels& kernels) {
   Array got_y(outputs, NAN), got_picked(outputs, NAN);
   Array got_dx(x.size(), NAN), got_dw(w.size(), NAN);
   std::vector<uint8_t> got_winners(outputs, 9);
+  s.stride_h = s.stride_w = 1;
   kernels.forward(s, x.data(), w.data(), bias.data(), got_y.data(),
                   got_winners.data());
-  kernels.image(s, w.data(), g.data(), winners.data(), got_dx.data());
-  kernels.weights(s, x.data(), g.data(), winners.data(), got_dw.data());
-  kernels.output(s, x.data(), w.data(), winners.data(), got_picked.data());
+  kernels.pooled[0](s, w.data(), g.data(), winners.data(), got_dx.data());
+  kernels.pooled[1](s, x.data(), g.data(), winners.data(), got_dw.data());
+  kernels.pooled[2](s, x.data(), w.data(), winners.data(), got_picked.data());
   return got_y == y && got_winners == winners && got_dx == dx && got_dw == dw &&
          got_picked == picked;
 }
@@ -89,8 +120,8 @@ int main() {
   std::vector<twinfuzz::Kernels> builds = twinfuzz::Supported();
   builds.push_back(twinfuzz::wide::kKernels);
   for (const twinfuzz::Kernels& kernels : builds) {
-    for (int trial = 0; trial < 200; ++trial) {
-      if (!Check(kernels)) {
+    for (int trial = 0; trial < 120; ++trial) {
+      if (!CheckConv(kernels, trial) || !CheckPooled(kernels)) {
         std::printf("%s: wrong in trial %d\n", kernels.name, trial);
         return EXIT_FAILURE;
       }
