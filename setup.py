@@ -62,6 +62,7 @@ setuptools.setup(
     "keras": ["keras>=3.16"],
     "torch": ["torch>=2.9"],
     "hub": ["huggingface_hub>=1.0", "safetensors>=0.5"],
+    "tensorboard": ["tensorboard>=2.20"],
     "tfds": ["importlib_resources", "tensorflow"],
     "test": [
       "foolbox>=3.3.4",

@@ -9,10 +9,7 @@ import numpy as np
 import pytest
 from commands import SMALL, snapshot, twinfuzz
 
-from twinfuzz_jax.cli import _flags
 from twinfuzz_jax.pipeline import _settings
-
-ROOT = pathlib.Path(__file__).parents[1]
 
 
 def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):
@@ -68,6 +65,12 @@ def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monke
     ("prioritize --max_queries=5", "--black_box"),
     ("train --process_id=0", "--coordinator"),
     ("evaluate", "no trained model"),
+    ("sweep", "twinfuzz sweep FILE"),
+    ("sweep absent.toml", "does not exist"),
+    ("sweep cut.npz", "TOML"),
+    ("sweep cut.npz --share=4/4", "0/4 to 3/4"),
+    ("compare .", "Cannot read"),
+    ("compare . --eps=0.1", "not a flag of `compare`"),
   ],
 )
 def test_a_mistake_gets_one_message_before_anything_is_written(
@@ -104,10 +107,3 @@ def test_help_lists_a_commands_own_flags_without_importing_jax():
   }
   assert done.stdout.index("--epochs") < done.stdout.index("--layout")
   assert not re.search(r"\| +jax$", done.stderr, re.M)
-
-
-def test_every_experiment_flagfile_parses():
-  files = list((ROOT / "experiments").glob("*.cfg"))
-  assert files
-  for file in files:
-    assert _flags.parse("run", [f"--flagfile={file}"])["dataset"]

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+GATE_FAILED, MISTAKE, CRASH = 1, 2, 3  # Exit codes.
+
 
 class InputError(ValueError):
   """A mistake that the user can mend. The message gives cause and remedy."""

@@ -1,11 +1,21 @@
-"""Progress bars, shown when the package's logger is at INFO or below."""
+"""Curves, and progress bars, shown when the package's logger is at INFO or below."""
 
+import contextvars
 import logging
 import sys
+from collections.abc import Callable, Mapping
 
 import tqdm
 
 log = logging.getLogger("twinfuzz_jax")
+recorder: contextvars.ContextVar[Callable[[int, Mapping[str, float]], None] | None]
+recorder = contextvars.ContextVar("recorder", default=None)
+
+
+def record(step: int, **values: float) -> None:
+  """Adds a point to each named curve, if anyone follows them."""
+  if write := recorder.get():
+    write(step, values)
 
 
 def bar(description: str, total: float | None, unit: str) -> tqdm.tqdm:

@@ -8,11 +8,40 @@ from absl import flags
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax.pipeline import _settings, _values
-from twinfuzz_jax.pipeline._settings import COMMANDS, FLAGS
+from twinfuzz_jax.pipeline._settings import COMMANDS, FLAGS, OPERANDS
 
 
-def parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:
-  """The flags given. A flagfile may serve several commands; a command line may not."""
+def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+  """The flags and the operands. A flagfile may serve several commands."""
+  given, stray = _read(command, arguments)
+  most = {"sweep": 1, "compare": len(stray)}.get(command, 0)
+  if stray[most:]:
+    raise _errors.InputError(
+      f"Unexpected argument {stray[most]!r}. Flags take the form --name=value."
+    )
+  if command in OPERANDS and not stray:
+    raise _errors.InputError(f"Usage: twinfuzz {command} {OPERANDS[command]}")
+  typed = {a.lstrip("-").partition("=")[0] for a in arguments if a.startswith("-")}
+  for name in given:
+    commands = FLAGS[name].commands
+    of_cells = (
+      command == "sweep" and commands != ("compare",) and name not in ("from", "reuse")
+    )
+    if command not in commands and not of_cells and typed & {name, f"no{name}"}:
+      raise _errors.InputError(
+        f"--{name} is not a flag of `{command}`. It belongs to: {', '.join(commands)}."
+      )
+  return given, stray
+
+
+def of_a_cell(arguments: Sequence[str]) -> dict[str, Any]:
+  given, stray = _read("run", arguments)
+  if stray:
+    raise _errors.InputError(f"Unexpected argument {stray[0]!r}.")
+  return given
+
+
+def _read(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
   values = flags.FlagValues()
   for name, flag in FLAGS.items():
     define: Any = flags.DEFINE_string if flag.parse else flags.DEFINE_boolean
@@ -22,27 +51,16 @@ def parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:
   except (flags.Error, UnicodeError) as error:
     cause = str(error).rstrip(".")
     raise _errors.InputError(f"{cause}. See: twinfuzz {command} --help") from error
-  if stray:
-    raise _errors.InputError(
-      f"Unexpected argument {stray[0]!r}. Flags take the form --name=value."
-    )
-
-  typed = {a.lstrip("-").partition("=")[0] for a in arguments if a.startswith("-")}
   given = {}
   for name, flag in FLAGS.items():
     if not values[name].present:
       continue
-    if command not in flag.commands and typed & {name, f"no{name}"}:
-      raise _errors.InputError(
-        f"--{name} is not a flag of `{command}`. It belongs to: "
-        f"{', '.join(flag.commands)}."
-      )
     text: Any = values[name].value
     try:
       given[name] = flag.parse(text) if flag.parse else text
     except ValueError as error:
       raise _errors.InputError(f"Bad value in --{name}={text}. {error}") from error
-  return given
+  return given, stray
 
 
 def usage() -> str:
@@ -65,8 +83,11 @@ def _entry(name: str, flag: _settings.Flag) -> str:
 
 
 def help_of(command: str) -> str:
-  lines = [f"Usage: twinfuzz {command} [--flag=value ...] [--flagfile=FILE]\n"]
+  start = f"{command} {OPERANDS.get(command, '')}".strip()
+  lines = [f"Usage: twinfuzz {start} [--flag=value ...] [--flagfile=FILE]\n"]
   lines.append(COMMANDS[command])
+  if command == "sweep":
+    lines.append("A flag of any other command applies to every cell, over the file's.")
   for title, everyday in (("Everyday flags", True), ("More flags", False)):
     lines.append(f"\n{title}:")
     lines += [

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pathlib
 import signal
 import sys
 import traceback
@@ -11,10 +12,10 @@ import tqdm
 
 import twinfuzz_jax
 from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax._errors import CRASH, GATE_FAILED, MISTAKE
 from twinfuzz_jax.cli import _flags
 from twinfuzz_jax.pipeline import _settings
 
-GATE_FAILED, MISTAKE, CRASH = 1, 2, 3
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 
 
@@ -39,7 +40,7 @@ def _run(arguments: Sequence[str]) -> int:
   if _HELP & set(rest):
     print(_flags.help_of(command))
     return 0
-  given = _flags.parse(command, rest)
+  given, operands = _flags.parse(command, rest)
   _progress.log.setLevel(logging.WARNING if given.get("quiet") else logging.INFO)
 
   # JAX takes seconds to import, so only real work does.
@@ -47,16 +48,21 @@ def _run(arguments: Sequence[str]) -> int:
 
   from twinfuzz_jax import kernels
   from twinfuzz_jax.data import _cache
-  from twinfuzz_jax.pipeline import _command
+  from twinfuzz_jax.pipeline import _command, _compare, _sweep
 
   kernels.use_all_cores()
   if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
     jax.config.update("jax_compilation_cache_dir", str(_cache.root() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-  outcome = _command.execute(command, given)
+  if command == "sweep":
+    outcome = _sweep.execute(pathlib.Path(*operands), given, _flags.of_a_cell)
+  elif command == "compare":
+    outcome = _compare.execute(operands, given)
+  else:
+    outcome = _command.execute(command, given)
   if jax.process_index() == 0:
     print(outcome.summary)
-  return 0 if outcome.passed else GATE_FAILED
+  return outcome.code
 
 
 def _code_of(arguments: Sequence[str]) -> int:

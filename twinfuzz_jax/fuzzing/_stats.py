@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 
+from twinfuzz_jax import _progress
 from twinfuzz_jax.fuzzing import _cases, _snapshot
 
 _MAX_POINTS = 400
@@ -72,6 +73,9 @@ class Tally:
     if s.timeline and (s.steps - 1) % self._stride:
       s.timeline.pop()  # It stood only for being the latest.
     s.timeline.append((s.seconds, s.mutations, s.cases, s.faults, s.origins_broken))
+    _progress.record(
+      s.mutations, cases=s.cases, faults=s.faults, origins_broken=s.origins_broken
+    )
     if len(s.timeline) == _MAX_POINTS and s.steps % self._stride == 0:
       s.timeline, self._stride = s.timeline[1::2], 2 * self._stride
 

@@ -15,6 +15,7 @@ import jax
 from twinfuzz_jax import _errors, _files, _resume
 from twinfuzz_jax._progress import log
 from twinfuzz_jax.pipeline import (
+  _curves,
   _facts,
   _fuzzing_stages,
   _gate,
@@ -35,16 +36,36 @@ from twinfuzz_jax.store import _workdir
 
 class Outcome(NamedTuple):
   summary: str
-  passed: bool  # False if a score is below its floor.
+  code: int  # To exit with.
 
 
-def _new_folder() -> pathlib.Path:
+class Planned(NamedTuple):
+  """A command that has been checked, and has written nothing yet."""
+
+  job: Job
+  flags: _inherit.Sorted
+  evaluations: list[dict[str, Any]]
+  visitor: Scored | None
+
+
+def new_folder() -> pathlib.Path:
   stamp = datetime.datetime.now().strftime("%Y%m%d-%H%M%S")
   # The process id keeps apart runs that start in the same second.
   names = (f"{stamp}-{os.getpid() + i}" for i in itertools.count())
   return next(
     p for n in names if not (p := pathlib.Path("runs", n).absolute()).exists()
   )
+
+
+def check_free(folder: pathlib.Path, mark: str, *names: str) -> None:
+  """Refuses a folder with these files or results, unless its results have `mark`."""
+  _workdir.Workdir.open(folder)
+  file, remedy = folder / _workdir.RESULTS, "Choose another --workdir."
+  if file.exists() and mark in _files.read_json(file, _workdir.FORMAT_VERSION, remedy):
+    return
+  for name in (_workdir.MANIFEST, _workdir.RESULTS, *names):
+    if (folder / name).exists():
+      raise _errors.InputError(f"{folder / name} belongs to something else. {remedy}")
 
 
 def _open(
@@ -64,6 +85,26 @@ def _open(
   return workdir, source
 
 
+def _maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
+  """A directory under --reuse that has made this very stage, from these very inputs."""
+  ours = job.workdir.stages
+  after = [name for name in stage.after if name in ours]
+  for manifest in sorted(
+    pathlib.Path(job.settings.reuse).glob(f"*/{_workdir.MANIFEST}")
+  ):
+    with contextlib.suppress(_errors.InputError):  # A damaged one has nothing to give.
+      other = _workdir.Workdir.open(manifest.parent)
+      record = other.stages.get(stage.name)
+      if (
+        record
+        and (record.key, record.after) == (stage.key, after)
+        and all(other.stages[name].same_as(ours[name]) for name in after)
+        and not other.altered(stage.name)
+      ):
+        return other
+  return None
+
+
 def _run_stage(job: Job, stage: Stage) -> None:
   workdir, began = job.workdir, time.perf_counter()
   if stage.due and not stage.due():
@@ -72,6 +113,9 @@ def _run_stage(job: Job, stage: Stage) -> None:
     if stage.title:
       log.info("%s: already done", stage.title)
     return
+  if other := job.settings.reuse and _maker(job, stage):
+    workdir.copy_stage(other, stage.name)
+    return
   if stage.title:
     log.info(stage.title)
   workdir.claim(stage.outputs)
@@ -79,7 +123,11 @@ def _run_stage(job: Job, stage: Stage) -> None:
   # Saved state serves only the very stage that left it.
   mine = job.path(UNFINISHED) / _facts.hashed(stage.name)["sha256"]
   job.unfinished = mine / _facts.hashed([stage.key, read])["sha256"]
-  with _resume.kept_by(_keeping.Keeper(job.unfinished)):
+  curves = _curves.written_to(job.path(_curves.FOLDER) / stage.name)
+  with (
+    _resume.kept_by(_keeping.Keeper(job.unfinished)),
+    curves if job.settings.tensorboard else contextlib.nullcontext(),
+  ):
     result = stage.run()
   workdir.stages[stage.name] = _workdir.Record(
     stage.key,
@@ -171,7 +219,7 @@ def _begin(
       workdir.copy_stage(source, name)
 
 
-def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Outcome:
+def plan(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Planned:
   workdir, source = _open(folder, given)
   flags = _inherit.sort(command, given, workdir, source)
   inputs = Inputs(_settings.Settings(flags.effective))
@@ -181,6 +229,16 @@ def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Ou
     visitor = Scored(GIVEN, inputs.fit(opened), path)
   job = Job(inputs, workdir, source, command)
   evaluations = _make_plan(job, command, source, flags.binding, visitor)
+  if job.settings.tensorboard:
+    _curves.library()
+  if job.settings.reuse and os.path.isfile(job.settings.reuse):
+    raise _errors.InputError(f"--reuse={job.settings.reuse} is not a folder.")
+  return Planned(job, flags, evaluations, visitor)
+
+
+def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Outcome:
+  job, flags, evaluations, visitor = plan(command, given, folder)
+  inputs, workdir, source = job.inputs, job.workdir, job.source
   gates, gated = _gate.floors(job.settings) if command == "evaluate" else {}, None
   if gates:
     named = "model" in given and not inputs.trains_twins
@@ -203,13 +261,13 @@ def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Ou
       log.warning(warning)
   lines, passed = _gate.judge(gates, results["models"][gated]) if gated else ([], True)
   summary = [_text.summary(results), *lines, f"Report: {job.path(_workdir.REPORT)}"]
-  return Outcome("\n".join(summary), passed)
+  return Outcome("\n".join(summary), 0 if passed else _errors.GATE_FAILED)
 
 
 def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   """Runs a command with the flags that the user gave."""
   _processes.join(given)
-  path = pathlib.Path(given.get("workdir") or _new_folder())
+  path = pathlib.Path(given.get("workdir") or new_folder())
   again = f"--workdir={path} resumes from the last saved state."
   try:
     with _keeping.on_signal(_keeping.stop_now), _processes.own_folder(path) as folder:

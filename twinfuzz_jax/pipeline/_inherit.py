@@ -88,7 +88,7 @@ def sort(
     path = os.path.expanduser(given[name])
     if given[name] not in models.ARCHITECTURES and os.path.exists(path):
       given[name] = os.path.abspath(path)
-  inherited = workdir.flags if workdir.commands else source.flags
+  inherited = workdir.flags if workdir.commands else _without(source.flags, ["label"])
   ranking = command == "prioritize"
   inherited = _swapped(inherited) if ranking else inherited
 

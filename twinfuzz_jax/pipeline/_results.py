@@ -22,7 +22,7 @@ NO_TRANSFER = (
 _OF_FUZZING = {"prepare": "prepared", "coverage": "coverage", "export": "exported"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "dm-pix", "numpy")
 # Defaults that depend on the data or the model; a finished stage knows their values.
-_RESOLVED = (
+RESOLVED = (
   *("learning_rate", "harden_learning_rate"),
   *("num_cases", "max_mutations", "batch_size", "attack_size"),
 )
@@ -136,7 +136,7 @@ def assemble(job: Job) -> dict[str, Any]:
     latest.pop(GIVEN, None)  # It has since become one of the twins.
   order = [*MODELS, GIVEN] if job.subject != GIVEN else [MODELS[0], GIVEN, *MODELS[1:]]
   scores = {name: _scores(job, latest[name]) for name in order if name in latest}
-  resolved = {n: r.key[n] for r in records.values() for n in _RESOLVED if n in r.key}
+  resolved = {n: r.key[n] for r in records.values() for n in RESOLVED if n in r.key}
 
   fuzz = records["fuzz"].result if "fuzz" in records else None
   for stage, name in _OF_FUZZING.items():
@@ -155,6 +155,7 @@ def assemble(job: Job) -> dict[str, Any]:
       "train": len(inputs.stored_split("train")),
       "validation": len(inputs.validation),
       "test": len(dataset.test),
+      "test_sha256": job.facts["test_dataset"]["sha256"],
       "test_is_held_out": dataset.whole is not None,
     },
     "subject": job.subject,

@@ -15,19 +15,28 @@ COMMANDS = {
   "harden": "Train on mutants of the live model, until it withstands fresh attacks.",
   "evaluate": "Score a model, or all of a work directory's.",
   "prioritize": "Rank inputs, likely faults first, without reading their labels.",
+  "sweep": "Run a grid of flags and seeds from a TOML file.",
+  "compare": "Pool runs over their seeds into tables and plots.",
 }
-_ALL = tuple(COMMANDS)
+OPERANDS = {"sweep": "FILE", "compare": "WORKDIR ..."}  # What follows these commands.
+STAGED = _ALL = tuple(name for name in COMMANDS if name not in OPERANDS)
 _TRAINING = ("run", "train", "fuzz", "retrain", "harden", "prioritize")
 _FUZZING = ("run", "fuzz")
 _RETRAINING = ("run", "retrain")
 _HARDENING = ("run", "harden")
-_SHARED = tuple(name for name in COMMANDS if name != "prioritize")
+_SHARED = tuple(name for name in _ALL if name != "prioritize")
 _SCORING = ("run", "evaluate")
 GATES = ("min_clean", "min_transfer", "min_white_box")
 # These steer one command, and no later one inherits them.
 PASSING = (
   "workdir",
   "from",
+  "reuse",
+  "dry_run",
+  "share",
+  "by",
+  "control",
+  "tensorboard",
   "quiet",
   "chunk_size",
   "coordinator",
@@ -48,12 +57,15 @@ class Flag:
 
 # fmt: off
 FLAGS = {
-  "workdir": Flag(None, v.path, _ALL,
+  "workdir": Flag(None, v.path, tuple(COMMANDS),
     "Where results go; the same command resumes it. Default: a new folder in runs/.",
     everyday=True),
   "from": Flag(None, v.path, _ALL,
     "Start from this work directory's settings, reusing each stage that still "
     "matches."),
+  "reuse": Flag(None, v.path, _ALL,
+    "A folder of work directories. A stage that one has made from the same settings "
+    "and inputs is copied, and nothing else is inherited."),
   "dataset": Flag("sample", v.name_or_path("sample"), _ALL,
     "A folder, a file or a TFDS name; `sample` is the bundled part of Fashion-MNIST.",
     everyday=True),
@@ -204,6 +216,22 @@ FLAGS = {
     )
   },
 
+  "dry_run": Flag(False, None, ("sweep",),
+    "Print the plan and any missing inputs, and write nothing.", everyday=True),
+  "share": Flag(None, v.share, ("sweep",),
+    "Run one part of the grid, for a job array: 0/4 is the first quarter.",
+    everyday=True),
+  "by": Flag([], v.names, ("compare",),
+    "Flags whose values each get tables of their own, such as dataset,eps.",
+    everyday=True),
+  "control": Flag(None, str, ("compare",),
+    "The column that differences are taken from. Default: the model `control`.",
+    everyday=True),
+  "label": Flag(None, str, _ALL,
+    "This run's name in `compare`. Default: the flags in which it differs."),
+  "tensorboard": Flag(False, None, _ALL,
+    "Write training and fuzzing curves to tensorboard/ in the work directory."),
+
   "seed": Flag(0, v.whole(0), _ALL,
     "All randomness.", everyday=True),
   "chunk_size": Flag(None, v.whole(1, 2**16), _ALL,
@@ -217,7 +245,7 @@ FLAGS = {
     "Which of them this is, from 0."),
   "detect_cluster": Flag(False, None, _SHARED,
     "Let JAX ask Slurm, MPI or the cloud for those three."),
-  "quiet": Flag(False, None, _ALL,
+  "quiet": Flag(False, None, tuple(COMMANDS),
     "Show no progress; only warnings and the result."),
 }
 # fmt: on

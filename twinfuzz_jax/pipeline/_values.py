@@ -37,6 +37,13 @@ def count_or_share(text: str) -> int | float:
   return whole(1)(text) if text.isdigit() else number(0, 1)(text)
 
 
+def share(text: str) -> tuple[int, int]:
+  index, slash, count = text.partition("/")
+  if not slash or whole(0)(index) >= whole(1)(count):
+    raise ValueError("Give INDEX/COUNT, counting from 0: 0/4 to 3/4.")
+  return whole(0)(index), whole(1)(count)
+
+
 def numbers(text: str) -> list[float]:
   return [number()(part) for part in text.strip("[]() ").split(",")]
 

@@ -147,6 +147,7 @@ def states(
       checks[slot] = (*when, scores.clean.value, scores.white_box.value)
       if _chosen(made := _made(checks), _chance(sample)) == len(made) - 1:
         best = live
+      _progress.record(state.done, clean=checks[slot, 2], white_box=checks[slot, 3])
       line = "  after %.1f epochs: %.1f%% clean, %.1f%% white-box on validation"
       _progress.log.info(line, when[0], *(100 * checks[slot, 2:]))
     yield Progress(state, offsets, best, checks)

@@ -224,6 +224,18 @@ def _repeat(results: Results) -> Markup:
   )
 
 
+def document(title: str, *children: Any) -> str:
+  head = tag(
+    "head",
+    tag("meta", charset="utf-8"),
+    tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+    tag("title", f"twinfuzz: {title}"),
+    tag("style", (Markup(sheet.read_text()) for sheet in _STYLES)),
+  )
+  body = tag("body", tag("main", children))
+  return "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
+
+
 def render(
   results: Results,
   finds: Mapping[str, np.ndarray] | None,
@@ -237,15 +249,8 @@ def render(
   title = f"{model} on {dataset}"
   budget = _text.budget(config["norm"], config["eps"])
   first, *rest = _text.verdict(results) or ["Nothing has been run yet."]
-  head = tag(
-    "head",
-    tag("meta", charset="utf-8"),
-    tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-    tag("title", f"twinfuzz: {title}"),
-    tag("style", (Markup(sheet.read_text()) for sheet in _STYLES)),
-  )
-  body = tag(
-    "main",
+  return document(
+    title,
     tag("h1", title),
     note(f"twinfuzz report, {budget}, seed {config['seed']}"),
     tag(
@@ -261,4 +266,3 @@ def render(
     _fuzzing(results, finds),
     _repeat(results),
   )
-  return "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en") + "\n"

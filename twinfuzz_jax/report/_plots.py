@@ -79,6 +79,33 @@ def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> 
   )
 
 
+def intervals(points: Mapping[str, tuple[float, float]], label: str) -> Markup:
+  """A row for each name, with a dot at its value and a line of that reach each way."""
+  ends = [value + side * reach for value, reach in points.values() for side in (-1, 1)]
+  ticks, left, bottom = _ticks(min(ends), max(ends)), 150, _TOP + _ROW * len(points)
+
+  def px(value: float) -> str:
+    share = (value - ticks[0]) / (ticks[-1] - ticks[0])
+    return f"{left + share * (_WIDTH - left - _RIGHT):.1f}"
+
+  parts = [tag("text", label, x=left, y=14)]
+  for tick in ticks:
+    parts.append(tag("line", x1=px(tick), x2=px(tick), y1=_TOP - 4, y2=bottom))
+    parts.append(
+      tag("text", f"{tick:,.9g}", x=px(tick), y=bottom + 16, text_anchor="middle")
+    )
+  for i, (name, (value, reach)) in enumerate(points.items()):
+    y, room = _TOP + _ROW * (i + 0.5), left // _LETTER - 1
+    short = name if len(name) <= room else f"\N{HORIZONTAL ELLIPSIS}{name[1 - room :]}"
+    line = tag("polyline", points=f"{px(value - reach)},{y} {px(value + reach)},{y}")
+    parts.append(tag("text", short, x=left - 8, y=y + 4, text_anchor="end"))
+    parts.append(
+      tag("g", line, tag("circle", cx=px(value), cy=y, r=4), class_="series s0")
+    )
+  box = f"0 0 {_WIDTH} {bottom + 24}"
+  return tag("svg", parts, viewBox=box, role="img", aria_label=label, class_="plot")
+
+
 def standalone(plot: Markup) -> str:
   """The text of an `.svg` file."""
   style = tag("style", Markup(STYLE.read_text()))

@@ -32,6 +32,9 @@ class Record:
   seconds: float
   versions: dict[str, Any]
 
+  def same_as(self, other: "Record") -> bool:
+    return (self.key, self.digests) == (other.key, other.digests)
+
 
 def _digest(path: pathlib.Path) -> str:
   with path.open("rb") as file:

@@ -102,5 +102,6 @@ def train(gan: CycleGAN, split: data.Split, recipe: Recipe, seed: int) -> Weight
         )
       bar.set_postfix_str(f"cycle error {cycle / 2:.3f}", refresh=False)
       bar.update()
+      _progress.record(number + 1, cycle_error=cycle / 2)
       slot.offer((weights, moments))
   return weights[0]

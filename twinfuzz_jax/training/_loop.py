@@ -73,6 +73,7 @@ def follow(
       good, state = state.classifier, new  # Those weights have given a finite loss.
       bar.set_postfix_str(f"loss {loss / call.taken:.3f}", refresh=False)
       bar.update(call.taken)
+      _progress.record(state.done, loss=loss / call.taken)
       yield state
 
 

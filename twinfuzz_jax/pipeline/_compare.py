@@ -1,0 +1,73 @@
+"""Gathers runs' results, and writes the tables and plots that compare them."""
+
+import pathlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from twinfuzz_jax import _errors, _files
+from twinfuzz_jax._progress import log
+from twinfuzz_jax.pipeline import _command, _results, _settings, _sweep
+from twinfuzz_jax.report import _comparison, _pooling
+from twinfuzz_jax.store import _tables, _workdir
+
+_PAGE, _MARKDOWN, _LATEX, _CSV = (f"compare.{x}" for x in ("html", "md", "tex", "csv"))
+_REMEDY = "Give work directories, a sweep's folder, or their results.json files."
+# They name a run only if nothing else does, since their defaults follow other flags.
+_LAST = _results.RESOLVED
+
+
+def _runs(path: pathlib.Path) -> Iterator[_pooling.Run]:
+  file = path / _workdir.RESULTS if path.is_dir() else path
+  if not file.exists():
+    raise _errors.InputError(f"{file} does not exist. {_REMEDY}")
+  results = _files.read_json(file, _workdir.FORMAT_VERSION, _REMEDY)
+  if "cells" in results:
+    for name in results["cells"]:
+      failed = (file.parent / _sweep.FAILURE.format(name)).exists()
+      if (file.parent / name / _workdir.RESULTS).exists() and not failed:
+        yield from _runs(file.parent / name)
+      else:
+        log.warning("The cell %s is left out: it is not finished.", name)
+  elif "runs" in results:  # An earlier comparison keeps all that it read.
+    yield from (_pooling.Run(**each) for each in results["runs"])
+  else:
+    try:
+      yield _pooling.Run.of(str(path), results)
+    except (AttributeError, KeyError, TypeError) as error:
+      raise _errors.InputError(f"{file} holds no run's results. {_REMEDY}") from error
+
+
+def execute(paths: Sequence[str], given: Mapping[str, Any]) -> _command.Outcome:
+  unique = {pathlib.Path(each).resolve(): pathlib.Path(each) for each in paths}
+  runs = [run for path in unique.values() for run in _runs(path)]
+  if not runs:
+    raise _errors.InputError(f"There is nothing to compare. {_REMEDY}")
+  by = given.get("by", [])
+  for name in by:
+    if name.partition(".")[0] not in _settings.FLAGS:
+      raise _errors.unknown("flag in --by", name, _settings.FLAGS)
+  order = sorted(_settings.FLAGS, key=lambda name: (name != "label", name in _LAST))
+  groups = _pooling.pool(runs, by, order, given.get("control"))
+
+  folder = pathlib.Path(given.get("workdir") or _command.new_folder())
+  plots = _comparison.plots(groups)
+  _command.check_free(folder, "runs", _PAGE, _MARKDOWN, _LATEX, _CSV, "plots")
+  results = {
+    "format_version": _workdir.FORMAT_VERSION,
+    "config": {"by": by, "control": given.get("control")},
+    "versions": _results.versions(),
+    "runs": [run._asdict() for run in runs],
+  }
+  _files.write_json(folder / _workdir.RESULTS, results)
+  _files.write_text(folder / _PAGE, _comparison.page(groups, plots, runs))
+  _files.write_text(folder / _MARKDOWN, text := _comparison.markdown(groups))
+  _files.write_text(folder / _LATEX, _comparison.latex(groups))
+  with _files.atomic(folder / "plots") as partial:
+    partial.mkdir()
+    for name, text_of_file in _comparison.files(plots).items():
+      _files.write_text(partial / name, text_of_file)
+  head, *rows = _comparison.records(groups)
+  with _tables.writer(folder / _CSV, head) as table:
+    for row in rows:
+      table.writerow(_tables.as_text(x) if isinstance(x, str) else x for x in row)
+  return _command.Outcome(f"{text}\nReport: {folder / _PAGE}", 0)

@@ -1,0 +1,165 @@
+"""A comparison as a page, as Markdown and LaTeX tables, and as records for CSV."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from twinfuzz_jax.report import _html, _page, _plots, _pooling
+from twinfuzz_jax.report._html import Markup, tag
+from twinfuzz_jax.report._pooling import Estimate, Group
+
+Plots = list[dict[str, Markup]]  # For each group, by measure.
+
+_METHOD = (
+  "Means over seeds, with Student's 95% interval; a single seed has none. Differences "
+  "are taken seed by seed. Scores and shares are percentages."
+)
+_SCORES = (
+  "Transfer accuracy is on attacks frozen on an earlier model. White-box accuracy is "
+  "under a fresh attack, and is the robustness figure."
+)
+_PLOTTED = (_pooling.CLEAN, _pooling.WHITE_BOX, "Origins broken", "RAUC")
+_LATEX = {
+  **{c: f"\\{c}" for c in "#$%&_{}"},
+  **{c: f"{{{c}}}" for c in "[*"},  # After a row's end, they would be its options.
+  **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+  **{
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+  },
+  **{"\N{PLUS-MINUS SIGN}": r"$\pm$", "\n": " ", "\t": " "},
+}
+_LATIN = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿ"  # In every font.
+
+
+class _Table(NamedTuple):
+  title: str
+  head: list[str]
+  rows: list[list[str]]
+
+
+def _scale(measure: str) -> int:
+  return 1 if _pooling.is_count(measure) else 100
+
+
+def _cell(measure: str, found: Estimate | None, sign: str) -> str:
+  if found is None:
+    return ""
+  digits = 0 if _pooling.is_count(measure) and "Seconds" not in measure else 1
+  mean = f"{_scale(measure) * found.mean:{sign}z,.{digits}f}"
+  if found.reach is None:
+    return mean
+  return f"{mean} \N{PLUS-MINUS SIGN} {_scale(measure) * found.reach:,.{digits}f}"
+
+
+def _measures(table: _pooling.Table) -> list[str]:
+  names = dict.fromkeys(name for column in table.values() for name in column)
+  first = (_pooling.CLEAN, _pooling.TRANSFER, _pooling.WHITE_BOX, "")
+  return sorted(names, key=lambda name: [name.startswith(p) for p in first].index(True))
+
+
+def _tables(group: Group) -> Iterator[_Table]:
+  kinds = {"Means": group.means, f"Difference from {group.control}": group.differences}
+  for (kind, table), sign in zip(kinds.items(), "-+", strict=True):
+    if table:
+      rows = [
+        [name, *(_cell(name, column.get(name), sign) for column in table.values())]
+        for name in _measures(table)
+      ]
+      counts = (sorted({e.seeds for e in column.values()}) for column in table.values())
+      rows.append(["Seeds", *(" or ".join(map(str, each)) for each in counts)])
+      yield _Table(": ".join(filter(None, (group.title, kind))), ["", *table], rows)
+
+
+def markdown(groups: Sequence[Group]) -> str:
+  def text(words: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(words.split()))
+
+  def line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(text, cells))} |"
+
+  parts = []
+  for table in (table for group in groups for table in _tables(group)):
+    rule = "|---|" + "--:|" * (len(table.head) - 1)
+    parts.append(f"**{text(table.title)}**")
+    parts.append("\n".join([line(table.head), rule, *map(line, table.rows)]))
+  return "\n\n".join([*parts, _METHOD]) + "\n"
+
+
+def latex(groups: Sequence[Group]) -> str:
+  """Tables to `\\input`. They need no package."""
+
+  def text(words: str) -> str:
+    known = (
+      c if " " <= c <= "~" or c in _LATIN or c in _LATEX else f"U+{ord(c):04X}"
+      for c in words
+    )
+    return "".join(_LATEX.get(c, c) for c in known).replace("--", "-{}-")
+
+  def line(cells: Sequence[str]) -> str:
+    signed = (re.sub(r"^-(?=\d)", "$-$", text(cell)) for cell in cells)
+    return f"{' & '.join(signed)} \\\\"
+
+  lines = []
+  for table in (table for group in groups for table in _tables(group)):
+    lines += [r"\begin{table}[htbp]", r"\centering\small"]
+    lines.append(rf"\caption{{{text(f'{table.title}. {_METHOD}')}}}")
+    lines.append(rf"\begin{{tabular}}{{l{'r' * (len(table.head) - 1)}}}")
+    lines += [r"\hline", line(table.head), r"\hline", *map(line, table.rows), r"\hline"]
+    lines += [r"\end{tabular}", r"\end{table}", ""]
+  return "\n".join(lines)
+
+
+def records(groups: Sequence[Group]) -> Iterator[list[Any]]:
+  """A header, then a row for each estimate. Scores are fractions."""
+  yield ["group", "column", "control", "measure", "mean", "low", "high", "seeds"]
+  for group in groups:
+    for control, table in (("", group.means), (group.control, group.differences)):
+      for name, column in table.items():
+        for measure, (mean, reach, seeds) in column.items():
+          ends = ("", "") if reach is None else (mean - reach, mean + reach)
+          yield [group.title, name, control, measure, mean, *ends, seeds]
+
+
+def plots(groups: Sequence[Group]) -> Plots:
+  def plot(table: _pooling.Table, measure: str) -> Markup:
+    found = {name: each[measure] for name, each in table.items() if measure in each}
+    scale = _scale(measure)
+    points = {
+      name: (scale * e.mean, scale * (e.reach or 0)) for name, e in found.items()
+    }
+    return _plots.intervals(points, measure + ", %" * (scale > 1))
+
+  def plotted(measure: str) -> bool:
+    return measure in _PLOTTED or measure.startswith(_pooling.TRANSFER)
+
+  return [
+    {m: plot(g.means, m) for m in filter(plotted, _measures(g.means))} for g in groups
+  ]
+
+
+def files(drawn: Plots) -> Mapping[str, str]:
+  """Each plot's file by name: its group's number, and its measure."""
+  return {
+    f"{i}-{re.sub('[^a-z0-9]+', '_', measure.lower())}.svg": _plots.standalone(plot)
+    for i, group in enumerate(drawn, start=1)
+    for measure, plot in group.items()
+  }
+
+
+def page(groups: Sequence[Group], drawn: Plots, runs: Sequence[_pooling.Run]) -> str:
+  def cell(text: str) -> Any:
+    mean, sign, reach = text.partition(" \N{PLUS-MINUS SIGN}")
+    return [mean, tag("small", sign + reach)] if sign else mean
+
+  parts: list[Any] = [_html.note(f"{_METHOD} {_SCORES}")]
+  for group, figures in zip(groups, drawn, strict=True):
+    for title, head, rows in _tables(group):
+      body = ([name, *map(cell, cells)] for name, *cells in rows)
+      parts.append(_html.section(title, _html.table(head, body, "columns")))
+    parts.append(tag("div", figures.values(), class_="gallery"))
+  sources = tag("ul", (tag("li", run.source) for run in runs))
+  parts.append(tag("details", tag("summary", f"The {len(runs)} runs"), sources))
+  return _page.document("Comparison", tag("h1", "Comparison"), parts)

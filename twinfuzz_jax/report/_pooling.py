@@ -1,0 +1,263 @@
+"""Pools runs that differ only in their seed, and pairs them with a control's."""
+
+import collections
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from twinfuzz_jax import _errors
+
+Values = dict[str, float]  # By measure.
+BySeed = dict[int, Values]
+
+CLEAN, WHITE_BOX, TRANSFER = "Clean", "White-box", "Transfer"
+_OF_FUZZING = {
+  "cases": "Cases",
+  "faults": "Faults",
+  "origins_broken": "Origins broken",
+  "pairs_confused": "Pairs confused",
+  "mutations": "Mutations",
+  "seconds": "Seconds of fuzzing",
+}
+_MADE_BY_A_METHOD = ("retrained", "hardened", "model")
+_CONTROL = "control"
+
+
+class Run(NamedTuple):
+  """What a comparison needs of one `results.json`."""
+
+  source: str
+  config: dict[str, Any]  # With JSON keywords as `fuzzer_args.beta`.
+  # By model, and under "" the run's own: its values, and what they were measured on.
+  values: dict[str, Values]
+  terms: dict[str, dict[str, Any]]
+
+  @classmethod
+  def of(cls, source: str, results: Mapping[str, Any]) -> "Run":
+    config = {}
+    for name, value in results["config"].items():
+      keys = value.items() if isinstance(value, dict) else ()
+      config |= {f"{name}.{key}": each for key, each in keys}
+      config |= {} if isinstance(value, dict) or value is None else {name: value}
+    data = {"dataset": results["data"]["test_sha256"]}
+    budget = {name: config[name] for name in ("eps", "norm")}
+    values, terms = {"": _own_values(results)}, {"": data | budget}
+    for model, entry in results["models"].items():
+      transfer = {f"{TRANSFER}, {k}": v for k, v in (entry["transfer"] or {}).items()}
+      white_box = {WHITE_BOX: entry["white_box"]["worst_case"]}
+      values[model] = {CLEAN: entry["clean"], **transfer, **white_box}
+      terms[model] = terms[""] | {
+        "test_size": entry["sizes"]["clean"],
+        "suite": entry["suite"],
+        "attack_args": entry["attacks"],
+        "attack_size": entry["sizes"]["white_box"],
+      }
+    return cls(source, config, values, terms)
+
+
+def _own_values(results: Mapping[str, Any]) -> Values:
+  fuzz, found = results["fuzz"] or {}, (results["ranking"] or {}).get("metrics")
+  values = {title: fuzz[key] for key, title in _OF_FUZZING.items() if key in fuzz}
+  for name, shares in fuzz.get("coverage", {}).items():
+    values[f"Coverage, {name}"] = shares["cases"]
+  if found:
+    values["Fault share"] = found["fault_share"]
+    values |= {k.upper(): found["ranking"][k] for k in ("rauc", "apfd")}
+  return {name: value for name, value in values.items() if value is not None}
+
+
+def is_count(measure: str) -> bool:
+  return measure in _OF_FUZZING.values()
+
+
+class Estimate(NamedTuple):
+  """A mean over seeds."""
+
+  mean: float
+  reach: float | None  # Half of Student's 95% interval; None for a single seed.
+  seeds: int
+
+  @classmethod
+  def of(cls, values: Sequence[float]) -> "Estimate":
+    count, mean = len(values), float(np.mean(values))
+    if count == 1:
+      return cls(mean, None, 1)
+    error = np.std(values, ddof=1) / np.sqrt(count)
+    return cls(mean, float(special.stdtrit(count - 1, 0.975) * error), count)
+
+
+Table = dict[str, dict[str, Estimate]]  # By column, then by measure.
+
+
+class Group(NamedTuple):
+  """Runs whose scores are comparable."""
+
+  title: str  # Its values of `by`.
+  means: Table
+  control: str | None
+  differences: Table  # From the control, seed by seed.
+
+
+def _text(value: Any) -> str:
+  if isinstance(value, list):
+    return ",".join(map(str, value)) or "none"
+  if not isinstance(value, str):
+    return json.dumps(value)
+  return os.path.relpath(value) if value.startswith(os.getcwd() + os.sep) else value
+
+
+def _setting(flag: str, config: Mapping[str, Any]) -> str:
+  value = _text(config[flag]) if flag in config else "default"
+  plain = flag in ("label", "fuzzer", "hardener", "method", "select", "model")
+  return value if plain else f"{flag}={value}"
+
+
+def _names(configs: Sequence[Mapping[str, Any]], order: Sequence[str]) -> list[str]:
+  """Names each method by as few of its flags as tell it from the others."""
+  flags = sorted({flag for config in configs for flag in config})
+  rank = {name: i for i, name in enumerate(order)}
+  flags.sort(key=lambda flag: rank.get(flag.partition(".")[0], len(rank)))
+  names = [[config["label"]] if "label" in config else [] for config in configs]
+  for flag in flags:
+    alike = collections.defaultdict(list)
+    for name, config in zip(names, configs, strict=True):
+      alike[tuple(name)].append((name, _setting(flag, config), flag in config))
+    for members in alike.values():
+      if len({word for _, word, _ in members}) > 1:
+        for name, word, is_set in members:
+          name += [word] if is_set else []
+  return [", ".join(name) or "default" for name in names]
+
+
+def _check_comparable(runs: Sequence[Run]) -> None:
+  first: dict[str, tuple[Any, str]] = {}
+  for run in runs:
+    for model, terms in run.terms.items():
+      here = f"`{model}` of {run.source}" if model else run.source
+      for flag, value in terms.items():
+        known, there = first.setdefault(flag, (value, here))
+        if known == value:
+          continue
+        what = {"dataset": "test data", "attack_args": "attacks' settings"}.get(flag)
+        what = what or f"{flag} ({known} and {value})"
+        axis = "dataset, or the flag that differs," if flag == "dataset" else flag
+        raise _errors.InputError(
+          f"The scores of {there} and {here} are not comparable: they differ in their "
+          f"{what}. Leave one out, or add --by={axis} for a table of each."
+        )
+
+
+def _methods(runs: Sequence[Run], order: Sequence[str]) -> dict[str, dict[int, Run]]:
+  pooled: dict[str, dict[int, Run]] = {}
+  for run in runs:
+    config, seed = {**run.config, "seed": 0}, run.config["seed"]
+    seeds = pooled.setdefault(json.dumps(config, sort_keys=True), {})
+    if (other := seeds.setdefault(seed, run)) is not run:
+      raise _errors.InputError(
+        f"{other.source} and {run.source} have the same settings and seed, and would "
+        "count twice. Leave one out, or tell them apart with --label."
+      )
+  names = _names([json.loads(key) for key in pooled], order)
+  return dict(zip(names, pooled.values(), strict=True))
+
+
+def _is_shared(scores: Sequence[BySeed]) -> bool:
+  """Whether the methods have one and the same model, as far as their seeds show."""
+  merged = {seed: values for each in scores for seed, values in each.items()}
+  linked = all(each.keys() & scores[0].keys() for each in scores)
+  return linked and all(merged[s] == v for each in scores for s, v in each.items())
+
+
+def _columns(methods: Mapping[str, Mapping[int, Run]]) -> dict[str, BySeed]:
+  """A column for each method, after one for each model that they share."""
+
+  def of(runs: Mapping[int, Run], model: str) -> BySeed:
+    return {
+      s: dict(run.values[model]) for s, run in runs.items() if model in run.values
+    }
+
+  runs = [run for each in methods.values() for run in each.values()]
+  shared: dict[str, BySeed] = {}
+  own: dict[str, dict[str, BySeed]] = {name: {} for name in methods}
+  for model in dict.fromkeys(name for run in runs for name in run.values if name):
+    scores = {
+      name: found for name, each in methods.items() if (found := of(each, model))
+    }
+    alone = len(scores) == 1 and len(methods) > 1 and model in _MADE_BY_A_METHOD
+    if not alone and model not in methods and _is_shared(list(scores.values())):
+      shared[model] = {s: v for each in scores.values() for s, v in each.items()}
+    else:
+      for name, found in scores.items():
+        own[name][model] = found
+  for name, models in own.items():
+    main = next((models.pop(m) for m in _MADE_BY_A_METHOD if m in models), {})
+    shared |= {f"{name}: {model}": found for model, found in models.items()}
+    shared[name] = {s: main.get(s, {}) | v for s, v in of(methods[name], "").items()}
+  return {name: seeds for name, seeds in shared.items() if any(seeds.values())}
+
+
+def _estimates(rows: Iterable[Values]) -> dict[str, Estimate]:
+  lists = collections.defaultdict(list)
+  for values in rows:
+    for measure, value in values.items():
+      lists[measure].append(value)
+  return {measure: Estimate.of(values) for measure, values in lists.items()}
+
+
+def _group(title: str, columns: Mapping[str, BySeed], control: str | None) -> Group:
+  if control is not None and control not in columns:
+    raise _errors.unknown(
+      f"--control{f' for {title}' * bool(title)}:", control, columns
+    )
+  control = control or (_CONTROL if _CONTROL in columns else None)
+  base, differences = columns[control] if control else {}, {}
+  for name, seeds in columns.items():
+    pairs = ((seeds[seed], base[seed]) for seed in seeds if seed in base)
+    found = _estimates({m: a[m] - b[m] for m in a if m in b} for a, b in pairs)
+    if found and name != control:
+      differences[name] = found
+  means = {name: _estimates(seeds.values()) for name, seeds in columns.items()}
+  return Group(title, means, control, differences)
+
+
+def _on_axes(run: Run, by: Sequence[str]) -> dict[str, Run]:
+  """The run by its group's title; in parts, if its models were scored differently."""
+  parts: dict[str, list[str]] = {}
+  for model in [name for name in run.values if name] or [""]:
+    scoring = {
+      k: v for k, v in run.terms[model].items() if k in ("suite", "attack_size")
+    }
+    settings = run.config | scoring
+    words = (
+      _setting(key, settings)
+      for flag in by
+      for key in sorted(k for k in settings if k.startswith(f"{flag}.")) or [flag]
+    )
+    parts.setdefault(", ".join(words), [""]).append(model)
+  return {
+    title: run._replace(
+      values={m: run.values[m] for m in models}, terms={m: run.terms[m] for m in models}
+    )
+    for title, models in parts.items()
+  }
+
+
+def pool(
+  runs: Sequence[Run], by: Sequence[str], order: Sequence[str], control: str | None
+) -> list[Group]:
+  """A group for each value of the flags `by`. Flags name methods in this `order`."""
+  groups = collections.defaultdict(list)
+  for run in runs:
+    for title, part in _on_axes(run, by).items():
+      groups[title].append(part)
+  found = []
+  for title, members in groups.items():
+    _check_comparable(members)
+    found.append(_group(title, _columns(_methods(members, order)), control))
+  if not any(group.means for group in found):
+    raise _errors.InputError("These runs hold no scores yet. Run `twinfuzz evaluate`.")
+  return found
