@@ -4,8 +4,8 @@ python experiments/benchmark_hardening.py runs/hardening_benchmark
 
 It first times an epoch of each method, in alternating rounds, which needs a quiet
 machine. Each run then gets a full schedule of the epochs that fit its time: rounded
-up for the baselines and down for ours. Finished parts are skipped, and
-`--only=pgd:300` does one run, so that several can be shared among machines.
+up for the baselines and down for ours. What results/hardening_time.json holds is not
+repeated, so delete it to start afresh. `--only=pgd:300` does one run.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import numpy as np
 from twinfuzz_jax import cli, data, kernels, models, repair, training
 from twinfuzz_jax.report import _plots
 
-RESULTS = pathlib.Path(__file__).with_name("results")
+KEPT = pathlib.Path(__file__).with_name("results") / "hardening_time.json"
 FLAGS = "--flagfile=experiments/harden_fashion_mnist.cfg"
 RUNS = {
   "corpus": (100, 200, 300),
@@ -50,66 +50,55 @@ def seconds_per_epoch(twins: pathlib.Path) -> dict[str, float]:
   return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def summarise(folder: pathlib.Path, pace: dict[str, float]) -> None:
-  rows = []
+def measure(folder: pathlib.Path, name: str, epochs: int) -> dict:
+  workdir = folder / f"{name}-{epochs}"
+  flags = (f"--hardener={name}", f"--harden_epochs={epochs}")
+  twinfuzz("harden", f"--from={folder}/twins", f"--workdir={workdir}", *flags)
+  twinfuzz("evaluate", f"--workdir={workdir}", f"--model={workdir}/models/hardened")
+  scores = json.loads((workdir / "results.json").read_text())["models"]["model"]
+  white_box = scores["white_box"]["worst_case"]
+  return {"epochs": epochs, "clean": scores["clean"], "white_box": white_box}
+
+
+def keep(**parts: dict) -> dict:
+  """Adds to the file as it is now: another process may be doing another run."""
+  kept = json.loads(KEPT.read_text()) if KEPT.exists() else {}
+  for name, part in parts.items():
+    kept[name] = kept.get(name, {}) | part
+  KEPT.write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
+  return kept
+
+
+def draw(kept: dict) -> None:
+  points = {}
   for name, budgets in RUNS.items():
-    for seconds in budgets:
-      if not (file := folder / f"{name}-{seconds}/results.json").exists():
-        continue
-      found = json.loads(file.read_text())
-      scores, config = found["models"]["model"], found["config"]
-      rows.append(
-        {
-          "hardener": name,
-          "epochs": config["harden_epochs"],
-          "learning_rate": config["harden_learning_rate"],
-          "seconds": config["harden_epochs"] * pace[name],
-          "clean": scores["clean"],
-          "white_box": scores["white_box"],
-          "collapsed": found["saved_models"]["hardened"]["collapsed"],
-        }
-      )
-      print(rows[-1])
-  summary = {"seconds_per_epoch": pace, "runs": rows, "versions": found["versions"]}
-  (RESULTS / "hardening_time.json").write_text(json.dumps(summary, indent=1) + "\n")
-  points = {
-    name: np.transpose(
-      [
-        (row["seconds"] / 60, 100 * row["white_box"]["worst_case"])
-        for row in rows
-        if row["hardener"] == name
-      ]
-    )
-    for name in RUNS
-  }
+    rows = filter(None, (kept["runs"].get(f"{name}:{seconds}") for seconds in budgets))
+    minutes = kept["seconds_per_epoch"][name] / 60
+    if found := [(row["epochs"] * minutes, 100 * row["white_box"]) for row in rows]:
+      points[name] = np.transpose(found)
   plot = _plots.lines(points, "minutes of training", "white-box accuracy, %", zoom=True)
-  (RESULTS / "hardening_time.svg").write_text(_plots.standalone(plot))
+  KEPT.with_suffix(".svg").write_text(_plots.standalone(plot))
 
 
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("folder", type=pathlib.Path)
-  parser.add_argument("--only", help="HARDENER:SECONDS, `timing` or `summary`")
+  parser.add_argument("--only", help="HARDENER:SECONDS")
   arguments = parser.parse_args()
   kernels.use_all_cores()
-  twins, timing = arguments.folder / "twins", arguments.folder / "pace.json"
-  if not timing.exists():
-    if not twins.exists():
-      twinfuzz("train", FLAGS, f"--workdir={twins}")
-    timing.write_text(json.dumps(seconds_per_epoch(twins)))
-  pace = json.loads(timing.read_text())
+  if not (twins := arguments.folder / "twins").exists():
+    twinfuzz("train", FLAGS, f"--workdir={twins}")
+  kept = keep(runs={})
+  if "seconds_per_epoch" not in kept:
+    kept = keep(seconds_per_epoch=seconds_per_epoch(twins))
   for name, budgets in RUNS.items():
     for seconds in budgets:
-      if arguments.only in (None, f"{name}:{seconds}"):
-        epochs = (math.floor if name == "corpus" else math.ceil)(seconds / pace[name])
-        workdir = arguments.folder / f"{name}-{seconds}"
-        flags = (f"--hardener={name}", f"--harden_epochs={epochs}")
-        twinfuzz("harden", f"--from={twins}", f"--workdir={workdir}", *flags)
-        twinfuzz(
-          "evaluate", f"--workdir={workdir}", f"--model={workdir}/models/hardened"
-        )
-  if arguments.only in (None, "summary"):
-    summarise(arguments.folder, pace)
+      run = f"{name}:{seconds}"
+      if arguments.only in (None, run) and run not in kept["runs"]:
+        fitting = seconds / kept["seconds_per_epoch"][name]
+        epochs = (math.floor if name == "corpus" else math.ceil)(fitting)
+        kept = keep(runs={run: measure(arguments.folder, name, epochs)})
+  draw(kept)
 
 
 if __name__ == "__main__":

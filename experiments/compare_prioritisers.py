@@ -2,8 +2,8 @@
 
 python experiments/compare_prioritisers.py
 
-The targets are the plain LeNet-5s of runs/harden_{mnist,fashion_mnist}-{0,1,2}. Each
-set of inputs is 300 clean test images and 300 changed ones. Finished runs are skipped.
+The targets are LeNet-5s trained for two epochs. Each set of inputs is 300 clean test
+images and 300 changed ones. Finished runs are skipped.
 """
 
 import inspect
@@ -21,6 +21,7 @@ from twinfuzz_jax import (
   kernels,
   models,
   selection,
+  training,
 )
 from twinfuzz_jax.selection import _lbt
 
@@ -47,8 +48,9 @@ def inputs_for(model: models.Classifier, test: data.Split, seed: int) -> data.Sp
 
 
 def measure(name: str, seed: int) -> dict:
-  model = models.load(f"runs/harden_{name}-{seed}/models/vulnerable")
   dataset = data.load(f"data/{name}")
+  model = models.create("lenet5", dataset.train.image_shape, 10, seed=seed)
+  model = training.train(model, dataset.train, training.Recipe(epochs=2, seed=seed))
   inputs = inputs_for(model, dataset.test, seed)
   faults = evaluation.predict(model, inputs) != inputs.labels
   pool = selection.Pool(inputs.with_labels(None), model, train=dataset.train, seed=seed)
@@ -63,9 +65,7 @@ def measure(name: str, seed: int) -> dict:
   found = {"agreement": by_rule["target"].facts["agreement"]}
   for i, kind in enumerate(KINDS, start=1):
     rows = np.r_[:HALF, i * HALF : (i + 1) * HALF]
-    rows = np.random.default_rng(seed).permutation(
-      rows
-    )  # Ties must favour neither half.
+    np.random.default_rng(seed).shuffle(rows)  # Ties must favour neither half.
     orders = {k: selection.Ranking(v[rows]).order for k, v in scores.items()}
     orders["coverage"] = selection.coverage(
       selection.Pool(pool.inputs[rows], model)

@@ -24,9 +24,7 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
   typed = {a.lstrip("-").partition("=")[0] for a in arguments if a.startswith("-")}
   for name in given:
     commands = FLAGS[name].commands
-    of_cells = (
-      command == "sweep" and commands != ("compare",) and name not in ("from", "reuse")
-    )
+    of_cells = command == "sweep" and commands != ("compare",) and name != "from"
     if command not in commands and not of_cells and typed & {name, f"no{name}"}:
       raise _errors.InputError(
         f"--{name} is not a flag of `{command}`. It belongs to: {', '.join(commands)}."

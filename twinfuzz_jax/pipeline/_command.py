@@ -25,6 +25,7 @@ from twinfuzz_jax.pipeline import (
   _processes,
   _ranking_stage,
   _results,
+  _reuse,
   _settings,
 )
 from twinfuzz_jax.pipeline._inputs import Inputs
@@ -85,26 +86,6 @@ def _open(
   return workdir, source
 
 
-def _maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
-  """A directory under --reuse that has made this very stage, from these very inputs."""
-  ours = job.workdir.stages
-  after = [name for name in stage.after if name in ours]
-  for manifest in sorted(
-    pathlib.Path(job.settings.reuse).glob(f"*/{_workdir.MANIFEST}")
-  ):
-    with contextlib.suppress(_errors.InputError):  # A damaged one has nothing to give.
-      other = _workdir.Workdir.open(manifest.parent)
-      record = other.stages.get(stage.name)
-      if (
-        record
-        and (record.key, record.after) == (stage.key, after)
-        and all(other.stages[name].same_as(ours[name]) for name in after)
-        and not other.altered(stage.name)
-      ):
-        return other
-  return None
-
-
 def _run_stage(job: Job, stage: Stage) -> None:
   workdir, began = job.workdir, time.perf_counter()
   if stage.due and not stage.due():
@@ -113,7 +94,7 @@ def _run_stage(job: Job, stage: Stage) -> None:
     if stage.title:
       log.info("%s: already done", stage.title)
     return
-  if other := job.settings.reuse and _maker(job, stage):
+  if other := job.settings.reuse and _reuse.maker(job, stage):
     workdir.copy_stage(other, stage.name)
     return
   if stage.title:

@@ -63,9 +63,9 @@ FLAGS = {
   "from": Flag(None, v.path, _ALL,
     "Start from this work directory's settings, reusing each stage that still "
     "matches."),
-  "reuse": Flag(None, v.path, _ALL,
-    "A folder of work directories. A stage that one has made from the same settings "
-    "and inputs is copied, and nothing else is inherited."),
+  "reuse": Flag(None, v.path, (*_ALL, "sweep"),
+    "A folder of work directories, or of sweeps. A stage that one has made from the "
+    "same settings and inputs is copied. Default for a sweep: its own folder."),
   "dataset": Flag("sample", v.name_or_path("sample"), _ALL,
     "A folder, a file or a TFDS name; `sample` is the bundled part of Fashion-MNIST.",
     everyday=True),

@@ -75,9 +75,9 @@ def _dry_run(cells: Sequence[_grid.Cell], root: pathlib.Path) -> _command.Outcom
   return _command.Outcome("\n".join(lines), code)
 
 
-def _run_cell(cell: _grid.Cell, root: pathlib.Path) -> tuple[int, str]:
+def _run_cell(cell: _grid.Cell, root: pathlib.Path, reuse: str) -> tuple[int, str]:
   """The exit code, and the cause of any failure."""
-  where = {"workdir": str(root / cell.name), "reuse": str(root)}
+  where = {"workdir": str(root / cell.name), "reuse": reuse}
   try:
     for command, flags in cell.commands:
       outcome = _command.execute(command, flags | where)
@@ -122,7 +122,7 @@ def execute(
   failures, worst = [], 0
   for number, cell in enumerate(cells, start=1):
     log.info("Cell %d of %d: %s", number, len(cells), cell.name)
-    code, cause = _run_cell(cell, root)
+    code, cause = _run_cell(cell, root, given.get("reuse", str(root)))
     _files.remove(record := root / FAILURE.format(cell.name))
     if code:
       _files.write_text(record, cause + "\n")

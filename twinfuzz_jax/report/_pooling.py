@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,10 +51,14 @@ class Run(NamedTuple):
       transfer = {f"{TRANSFER}, {k}": v for k, v in (entry["transfer"] or {}).items()}
       white_box = {WHITE_BOX: entry["white_box"]["worst_case"]}
       values[model] = {CLEAN: entry["clean"], **transfer, **white_box}
+      if "cases" in entry and entry["cases"]["size"]:
+        values[model]["On the cases"] = entry["cases"]["accuracy"]
       terms[model] = terms[""] | {
         "test_size": entry["sizes"]["clean"],
         "suite": entry["suite"],
-        "attack_args": entry["attacks"],
+        "attack_args": zlib.crc32(
+          json.dumps(entry["attacks"], sort_keys=True).encode()
+        ),
         "attack_size": entry["sizes"]["white_box"],
       }
     return cls(source, config, values, terms)

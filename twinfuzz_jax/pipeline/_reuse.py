@@ -1,0 +1,35 @@
+"""Finds a stage that another work directory has made already."""
+
+import functools
+import pathlib
+
+from twinfuzz_jax import _errors
+from twinfuzz_jax.pipeline._job import Job, Stage
+from twinfuzz_jax.store import _workdir
+
+
+@functools.lru_cache(maxsize=4096)
+def _opened(folder: pathlib.Path, version: tuple[int, int]) -> _workdir.Workdir:
+  try:
+    return _workdir.Workdir.open(folder)
+  except _errors.InputError:  # A damaged one has nothing to give.
+    return _workdir.Workdir(folder)
+
+
+def maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
+  """A directory under --reuse that has made this very stage, from these very inputs."""
+  ours, root = job.workdir.stages, pathlib.Path(job.settings.reuse)
+  after = [name for name in stage.after if name in ours]
+  for depth in ("*", "*/*"):
+    for manifest in sorted(root.glob(f"{depth}/{_workdir.MANIFEST}")):
+      status = manifest.stat()
+      other = _opened(manifest.parent, (status.st_mtime_ns, status.st_size))
+      record = other.stages.get(stage.name)
+      if (
+        record
+        and (record.key, record.after) == (stage.key, after)
+        and all(other.stages[name].same_as(ours[name]) for name in after)
+        and not other.altered(stage.name)
+      ):
+        return other
+  return None
