@@ -146,6 +146,13 @@ def test_curves_can_be_read_by_tensorboard(tmp_path):
   assert curve("fuzz", "faults")[-1] == (fuzz["mutations"], [fuzz["faults"]])
 
 
+def test_the_manuals_grid_has_a_cell_for_each_seed_and_method(tmp_path):
+  page = (EXPERIMENTS.parent / "docs/experiments.md").read_text()
+  found = cells(tmp_path, page.split("```toml")[1].split("```")[0])
+  assert len(found) == 9
+  assert found[-1].commands[0][1]["fuzzer_args"] == {"beta": 0}
+
+
 @pytest.mark.parametrize(
   "file",
   sorted([*EXPERIMENTS.rglob("*.toml"), *EXPERIMENTS.rglob("*.cfg")]),

@@ -111,7 +111,8 @@ def _cpu(
 ) -> jax.Array:
   """The fastest form that these shapes allow."""
   shapes = [a.shape, b.shape]
-  image, kernel, output = (*shapes[:wanted], shape, *shapes[wanted:])
+  shapes.insert(wanted, shape)
+  image, kernel, output = shapes
   strides, padding = rest["strides"], rest["padding"]
   sides = list(zip(kernel[:2], padding, strict=True))
   # The C++ kernel trusts these bounds.

@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
   @classmethod
   def of(cls, source: str, results: Mapping[str, Any]) -> "Run":
-    config = {}
+    config: dict[str, Any] = {}
     for name, value in results["config"].items():
       keys = value.items() if isinstance(value, dict) else ()
       config |= {f"{name}.{key}": each for key, each in keys}
