@@ -23,7 +23,7 @@ from twinfuzz_jax.report import _plots
 KEPT = pathlib.Path(__file__).with_name("results") / "hardening_time.json"
 FLAGS = "--flagfile=experiments/harden_fashion_mnist.cfg"
 RUNS = {
-  "corpus": (100, 200, 300),
+  "corpus": (100, 200),
   "pgd": (300, 600, 900),
   "fast_fgsm": (100,),
   "trades": (100,),
