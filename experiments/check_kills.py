@@ -1,6 +1,6 @@
 """Kills a whole `run` twenty times at random moments, and compares it with another.
 
-python experiments/check_kills.py runs/kills
+python experiments/check_kills.py runs/kills [FLAG ...]
 """
 
 import json
@@ -17,7 +17,8 @@ KILLS = 20
 
 def start(workdir: pathlib.Path) -> subprocess.Popen:
   command = [sys.executable, "-m", "twinfuzz_jax", "run", f"--workdir={workdir}"]
-  return subprocess.Popen([*command, "--quiet"], stdout=subprocess.DEVNULL)
+  command += [*sys.argv[2:], "--quiet"]
+  return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
 def finished(workdir: pathlib.Path) -> dict:
@@ -61,4 +62,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-  main(*sys.argv[1:])
+  main(sys.argv[1])

@@ -71,7 +71,8 @@ def test_two_processes_train_as_one_does(beside_one_device):
 @pytest.mark.parametrize("spread", SPREADS)
 def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
   ours, theirs = both = beside_one_device(spread, "run", *RUN, "--coverage=nc,kmnc")
-  for name in ("vulnerable", "hardened"):
+  # Hardening's signed steps amplify rounding, so its weights are compared below.
+  for name in ("vulnerable", "retrained"):
     assert_same_weights(both, name)
   for count in ("seeds", "mutations", "faults", "origins_broken"):
     assert outcome(ours)[1][count] == pytest.approx(outcome(theirs)[1][count], rel=0.02)
@@ -82,6 +83,18 @@ def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
       assert results(ours)["models"][name][kind] == pytest.approx(
         scores[kind], abs=0.011
       )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", SPREADS)
+def test_the_first_steps_of_hardening_agree_with_one_devices(spread, beside_one_device):
+  flags = (*SMALL, "--train_size=128", "--epochs=1", "--adversarial_fraction=0")
+  both = beside_one_device(spread, "harden", *flags, "--harden_epochs=3")
+  assert_same_weights(both, "hardened")
+  before, after = (
+    models.load(both[0] / "models" / name).params for name in ("resistant", "hardened")
+  )
+  assert all(np.abs(after[k] - before[k]).max() > 1e-3 for k in before)
 
 
 @pytest.mark.slow
