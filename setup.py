@@ -68,6 +68,7 @@ setuptools.setup(
       "foolbox>=3.3.4",
       "importlib_resources",
       "pytest>=8",
+      "pytest-xdist>=3.5",
       "scikit-image>=0.24",
     ],
     # The implementations that imported models, coverage and rankings are held to.

@@ -80,6 +80,7 @@ def test_pgd_is_as_strong_as_foolboxs(inputs):
   assert ours.distances.max() <= BUDGET.eps + 1e-6
 
 
+@pytest.mark.slow
 def test_deepfool_finds_foolboxs_distances(inputs):
   budget = kernels.Budget(0.1, "l2")
   ours = attacks.run(attacks.deepfool(), *inputs, budget, project=False)

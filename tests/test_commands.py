@@ -148,6 +148,7 @@ def test_the_report_is_self_contained_and_its_command_repeats_the_run(
   ).read_bytes()
 
 
+@pytest.mark.slow
 def test_commands_chain_to_the_same_result_as_run(finished, tmp_path):
   workdir = f"--workdir={tmp_path}"
   twinfuzz("train", workdir, *SMALL, *BRIEF)
@@ -227,6 +228,7 @@ def test_a_damaged_output_is_named_and_from_makes_it_again(copy, tmp_path):
   assert (tmp_path / "new/cases.npz").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_evaluations_are_kept_per_model_and_suite(copy):
   first = results(copy)["models"]["control"]
   visitor = (f"--model={copy}/models/control", "--suite=quick")
@@ -470,6 +472,7 @@ def test_test_images_are_recognised_after_they_have_moved(
   assert len(results("c")["evaluations"]) == 2
 
 
+@pytest.mark.slow
 def test_a_new_model_leaves_the_old_ones_preprocessing_behind(finished, tmp_path):
   weak, strong = (f"--model={finished[0]}/models/{name}" for name in NAMES[:2])
   twinfuzz(

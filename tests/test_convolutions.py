@@ -171,6 +171,7 @@ def test_gradients_in_a_loop_keep_the_fast_layout():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.slow
 def test_the_kernel_is_clean_under_sanitizers(tmp_path):
   tests = pathlib.Path(__file__).parent
   native = tests.parent / "twinfuzz_jax/kernels/native"

@@ -194,6 +194,7 @@ def test_adapts_parents_cover_most_together_and_children_mix_them():
   assert children.max() <= 5
 
 
+@pytest.mark.slow
 def test_adapts_strategies_change_from_generation_to_generation(twins, sample):
   adapt = fuzzers.adapt(population=20, steps=1, generations=4)
   scores = {"episode": adapt.scores["episode"], "strategy": lambda s: s.visit_state[0]}

@@ -70,6 +70,7 @@ def test_a_seed_repeats_exactly_and_compiles_nothing(found, fuzz, compilations):
   assert compilations == []
 
 
+@pytest.mark.slow
 def test_chunk_size_changes_nothing_and_the_step_compiles_once(
   found, fuzz, compilations
 ):
@@ -86,6 +87,7 @@ def test_overlap_with_the_device_changes_nothing(found, fuzz, monkeypatch):
   assert found.stats.steps > 2
 
 
+@pytest.mark.slow
 def test_padding_changes_nothing(fuzz):
   full, padded = (
     fuzz(num_seeds=40, seed_attack=[], max_mutations=60, batch_size=n)

@@ -45,6 +45,7 @@ def photos(tmp_path, monkeypatch):
   return "--dataset=photos"
 
 
+@pytest.mark.slow
 def test_a_keras_model_goes_in_and_comes_back(photos):
   from twinfuzz_jax.models import _keras_files
 

@@ -53,6 +53,7 @@ def test_the_suite_breaks_exactly_what_a_linear_model_allows(classes, norm):
 
 
 @pytest.mark.parametrize(("norm", "dual", "spare"), [("linf", 1, 1.05), ("l2", 2, 1.3)])
+@pytest.mark.slow
 def test_square_alone_nears_the_linear_optimum(norm, dual, spare):
   model, weights, split = linear(2)
   distances = boundary_distances(weights, split, dual)
@@ -79,6 +80,7 @@ def test_the_targeted_loss_ignores_shift_and_scale():
 @pytest.mark.parametrize(
   "attack", [attacks.apgd_t(steps=5), attacks.square(queries=50)]
 )
+@pytest.mark.slow
 def test_an_image_ignores_its_chunk(attack):
   model, _, split = linear(5, 12)
   inputs = (attack, model, split.images, split.labels, kernels.Budget(0.004))
@@ -87,6 +89,7 @@ def test_an_image_ignores_its_chunk(attack):
   np.testing.assert_allclose(alone.images, together.images, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample):
   def masked(images):
     """The plain model's values, with a gradient that says nothing."""

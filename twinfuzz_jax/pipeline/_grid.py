@@ -38,8 +38,10 @@ def _axes(grid: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _points(name: str, values: list[Any]) -> list[Flags]:
-  """An axis is one flag's values; or, by any other name, tables of flags."""
-  if name not in _settings.FLAGS and all(isinstance(v, dict) for v in values):
+  """An axis is one flag's values, or tables of flags unless that flag takes JSON."""
+  flag = _settings.FLAGS.get(name)
+  takes_tables = flag is not None and isinstance(flag.default, dict)
+  if not takes_tables and all(isinstance(v, dict) for v in values):
     return values
   return [{name: value} for value in values]
 
