@@ -117,6 +117,7 @@ def elements(page):
   return found
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_its_command_repeats_the_run(
   finished, tmp_path
 ):
@@ -410,6 +411,7 @@ def test_a_newer_format_is_refused(copy):
   assert "format version 2" in twinfuzz("run", f"--workdir={copy}", code=2).err
 
 
+@pytest.mark.slow
 def test_resuming_a_branch_takes_nothing_stale_from_its_source(copy, tmp_path):
   first, second = tmp_path / "first", tmp_path / "second"
   twinfuzz(

@@ -70,6 +70,7 @@ def test_cover_matches_a_loop_over_rows(width):
   np.testing.assert_array_equal(table, covered)
 
 
+@pytest.mark.slow
 def test_coverage_ignores_order_and_chunks_and_its_profile_has_no_corners(
   twins, sample
 ):

@@ -244,6 +244,7 @@ def test_no_deephunter_lineage_has_two_affine_steps(twins, sample):
   assert stats.max_distance > 0.5
 
 
+@pytest.mark.slow
 def test_the_cyclegan_has_the_published_size():
   gan, image = _cyclegan.CycleGAN(32, 128), jnp.zeros((1, 128, 128, 3))
   sizes = {

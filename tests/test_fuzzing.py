@@ -126,6 +126,7 @@ def test_a_mutation_follows_the_papers_objective(twins, fuzz, sample):
   )
 
 
+@pytest.mark.slow
 def test_the_default_step_is_the_room_that_the_seed_has_left(twins, sample):
   split = data.from_arrays(0.3 + 0.4 * sample.train.images[:60])
   starts = split.images + np.repeat(np.float32([0, 0.06, 0.1]), 20)[:, None, None, None]
@@ -283,6 +284,7 @@ def test_state_lives_at_three_scopes(children):
   np.testing.assert_array_equal(mine["run"], 4 * children * (depth // children))
 
 
+@pytest.mark.slow
 def test_siblings_are_ranked_and_a_scheduler_sets_energy():
   def step(parent, key):
     return parent.replace(

@@ -228,6 +228,7 @@ def test_changed_preprocessing_reaches_the_write_back(vit, resnet, tmp_path, res
     assert "float16" not in (tmp_path / "out/config.json").read_text()
 
 
+@pytest.mark.slow
 def test_transformers_crops_as_the_write_back_says(vit, tmp_path):
   changed = _hub.load(vit).replace(resize=_resize.Resize("crop", 0.5, "bicubic"))
   models.save(_hub.synced(changed), tmp_path / "out")

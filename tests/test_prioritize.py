@@ -172,6 +172,7 @@ def test_each_method_serves_retrain(twins, tmp_path, method):
   assert results(tmp_path / "w")["saved_models"]["retrained"]["cases"] == 30
 
 
+@pytest.mark.slow
 def test_rounds_stop_on_their_requirement_or_say_that_they_ran_out(
   tmp_path, monkeypatch
 ):

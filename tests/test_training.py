@@ -83,6 +83,7 @@ def test_a_diverging_loss_names_the_rate(twins, sample):
     training.train(twins[0], sample.train[:256], training.Recipe(learning_rate=1e30))
 
 
+@pytest.mark.slow
 def test_augmentation_shifts_and_mirrors():
   image = np.zeros((16, 16, 1), "f")
   image[8, 4] = 1
