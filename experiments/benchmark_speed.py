@@ -8,6 +8,7 @@ Both sides take turns in one process, so run it on a quiet machine. With the ext
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -44,14 +45,16 @@ class Bench:
   def __init__(self, name: str, root: pathlib.Path, bfloat16: bool) -> None:
     self.name, self.root, self.bfloat16, self.runs = name, root, bfloat16, []
     self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    self.twinfuzz("train", f"--workdir={root}/twins", *FLAGS[name][:-1])
+    where = f"--workdir={root}/twins"
+    self.twinfuzz("train", where, f"--model={name}", *FLAGS[name][:-1])
     self.folder = root / "twins/models/resistant"
     self.model = models.load(self.folder)
     self.dataset = data.load(FLAGS[name][0].partition("=")[2])
     self.images, self.labels = self.tensors(self.dataset.train[:8192])
 
   def twinfuzz(self, *arguments: str) -> None:
-    assert cli.main([*arguments, "--quiet"]) == 0
+    with contextlib.redirect_stdout(None):
+      assert cli.main([*arguments, "--quiet"]) == 0
 
   def tensors(self, split: data.Split) -> tuple[torch.Tensor, torch.Tensor]:
     images = torch.tensor(split.images, device=self.device).permute(0, 3, 1, 2)

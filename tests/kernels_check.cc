@@ -78,8 +78,10 @@ bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
   return got_y == y && got_dx == dx && got_dw == dw;
 }
 
-bool CheckPooled(const twinfuzz::Kernels& kernels) {
+bool CheckPooled(const twinfuzz::Kernels& kernels, int trial) {
   twinfuzz::Shape s = RandomShape();
+  if (trial % 2)  // A first layer, with images in the lanes.
+    s.batch = Between(8, 35), s.channels = Between(1, 4), s.filters = Between(1, 8);
   s.stride_h = s.stride_w = 2;
   s.rows = (s.height + s.top + Between(0, s.kernel_h - 1) - s.kernel_h + 1) / 2;
   s.cols = (s.width + s.left + Between(0, s.kernel_w - 1) - s.kernel_w + 1) / 2;
@@ -121,7 +123,7 @@ int main() {
   builds.push_back(twinfuzz::wide::kKernels);
   for (const twinfuzz::Kernels& kernels : builds) {
     for (int trial = 0; trial < 120; ++trial) {
-      if (!CheckConv(kernels, trial) || !CheckPooled(kernels)) {
+      if (!CheckConv(kernels, trial) || !CheckPooled(kernels, trial)) {
         std::printf("%s: wrong in trial %d\n", kernels.name, trial);
         return EXIT_FAILURE;
       }

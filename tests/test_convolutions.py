@@ -27,6 +27,8 @@ def lax_block(x, w, b, padding="SAME"):
 def random_block(seed):
   rng = np.random.default_rng(seed)
   n, c, f = rng.integers(1, 6), rng.integers(1, 8), rng.integers(1, 36)
+  if seed % 4 == 3:  # A first layer, with images in the lanes.
+    n, c, f = rng.integers(17, 36), rng.integers(1, 5), rng.integers(1, 9)
   kh, kw = rng.integers(1, 8, 2)
   shapes = (
     (n, kh + rng.integers(1, 9), kw + rng.integers(1, 9), c),
@@ -115,9 +117,10 @@ def test_a_tie_goes_to_the_first_pixel():
   np.testing.assert_array_equal(gradient.ravel(), [1, 0, 0, 0])
 
 
-def test_nan_stays_in_its_image_and_an_empty_batch_works():
-  (x, w, b), _ = random_block(2)
-  x = np.stack([x[0]] * 3)
+@pytest.mark.parametrize("seed", [2, 3])
+def test_nan_stays_in_its_image_and_an_empty_batch_works(seed):
+  (x, w, b), _ = random_block(seed)
+  x = np.stack([x[0]] * 9)
   x[1, 1, 1, 0] = np.nan
   y = kernels.conv_relu_pool(x, w, b)
   assert np.isnan(y[1]).any()

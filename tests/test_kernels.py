@@ -179,3 +179,12 @@ def test_chunks_cover_every_row_and_never_exceed_their_size(count, chunk_size):
   )
   np.testing.assert_array_equal(ours, 2 * x + 1)
   assert max(sizes) == chunk_size
+
+
+def test_the_linf_distance_passes_on_nan_and_has_its_closed_form_gradient():
+  images = np.random.default_rng(0).normal(size=(3, 5, 4, 2)).astype("f")
+  origins, peaks = np.zeros_like(images), np.abs(images).max((1, 2, 3), keepdims=True)
+  gradient = jax.grad(lambda x: kernels.distance(x, origins).sum())(images)
+  np.testing.assert_array_equal(gradient, np.sign(images) * (np.abs(images) == peaks))
+  images[1, 2, 0, 1], peaks[1] = np.nan, np.nan
+  np.testing.assert_array_equal(kernels.distance(images, origins), peaks.ravel())

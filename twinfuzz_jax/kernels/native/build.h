@@ -2,13 +2,17 @@
 // the includer defines kName, kLanes and TWINFUZZ_TARGET each time.
 
 #define TWINFUZZ_INLINE TWINFUZZ_TARGET __attribute__((always_inline)) inline
-#define TWINFUZZ_UNROLL _Pragma("GCC unroll 8")
+#define TWINFUZZ_UNROLL _Pragma("GCC unroll 16")
 
 // Both may sit at any float's address.
 typedef float Floats
     __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef int32_t Ints
     __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+struct alignas(4 * kLanes) Vector {
+  float lanes[kLanes];
+};
 
 TWINFUZZ_INLINE Floats& At(float* p) { return *reinterpret_cast<Floats*>(p); }
 TWINFUZZ_INLINE const Floats& At(const float* p) {
@@ -17,6 +21,8 @@ TWINFUZZ_INLINE const Floats& At(const float* p) {
 constexpr int Vectors(int floats) { return (floats + kLanes - 1) / kLanes; }
 
 #include "conv.h"
+#include "lanes.h"
+#include "narrow.h"
 #include "conv_pool.h"
 
 constexpr Kernels kKernels = {kName,

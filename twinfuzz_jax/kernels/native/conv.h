@@ -4,6 +4,7 @@
 namespace conv {
 
 using Offsets = std::vector<int>;
+using Canvas = twinfuzz::Canvas<float>;
 
 // first + i * down + j * right, for i < rows and j < cols, row by row.
 inline Offsets Grid(int rows, int down, int cols, int right, int first = 0) {
@@ -41,11 +42,8 @@ class Panels {
   }
 
  private:
-  struct alignas(4 * kLanes) Line {
-    float lanes[kLanes];
-  };
   int depth_, width_;
-  std::vector<Line> lines_;
+  std::vector<Vector> lines_;
 };
 
 // out[outs[i] + j] = the sum over k of a[rows[i] + ks[k]] * b[k][j].

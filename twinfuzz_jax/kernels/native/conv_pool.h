@@ -7,17 +7,13 @@
 
 namespace pooled {
 
+using Canvas = twinfuzz::Canvas<float>;
+
 // A patch to add up: where it starts, and its factor.
 struct Term {
   int offset;
   float scale;
 };
-
-// The part of a padded image that the pooled outputs depend on.
-inline Canvas CanvasFor(Shape s) {
-  s.rows *= 2, s.cols *= 2;
-  return Canvas(s);
-}
 
 inline int Window(const Shape& s, const Canvas& canvas, int row, int col) {
   return 2 * (row * canvas.pitch() + col * s.channels);
@@ -81,7 +77,8 @@ TWINFUZZ_TARGET void PoolFilters(const Shape& s, Canvas& canvas,
 TWINFUZZ_TARGET inline void Forward(Shape s, const float* x, const float* w,
                                     const float* bias, float* y,
                                     uint8_t* winners) {
-  Canvas canvas = CanvasFor(s);
+  if (narrow::Suits(s)) return narrow::Forward(s, x, w, bias, y, winners);
+  Canvas canvas(s.unpooled());
   const int taps = s.kernel_h * s.span(), w_pitch = Vectors(s.filters) * kLanes;
   const int64_t size = s.output_size();
   std::vector<float> packed(size_t{1} * (taps + 1) * w_pitch);
@@ -208,7 +205,8 @@ TWINFUZZ_INLINE void MakeTerms(const std::vector<int>& starts,
 
 TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y,
                                   const uint8_t* winners, float* x) {
-  Canvas canvas = CanvasFor(s);
+  if (narrow::Suits(s)) return narrow::Image(s, w, y, winners, x);
+  Canvas canvas(s.unpooled());
   // A window's four patches lie in one block, a pixel taller and wider. Reading
   // a filter from its border shifts it to the winner's place in that block.
   const int vectors = Vectors(s.span() + s.channels);
@@ -266,7 +264,8 @@ TWINFUZZ_INLINE int ListWinners(const Shape& s, const Canvas& canvas, int filter
 
 TWINFUZZ_TARGET inline void Weights(Shape s, const float* x, const float* y,
                                     const uint8_t* winners, float* w) {
-  Canvas canvas = CanvasFor(s);
+  if (narrow::Suits(s)) return narrow::Weights(s, x, y, winners, w);
+  Canvas canvas(s.unpooled());
   const int vectors = Vectors(s.span());
   Filters filters(s, vectors);
   std::vector<Term> terms(s.rows * s.cols);
@@ -288,7 +287,8 @@ TWINFUZZ_TARGET inline void Weights(Shape s, const float* x, const float* y,
 
 TWINFUZZ_TARGET inline void Output(Shape s, const float* x, const float* w,
                                    const uint8_t* winners, float* y) {
-  Canvas canvas = CanvasFor(s);
+  if (narrow::Suits(s)) return narrow::Output(s, x, w, winners, y);
+  Canvas canvas(s.unpooled());
   const int vectors = Vectors(s.span());
   Filters filters(s, vectors);
   filters.InHwioOrder([&](float& value) { value = *w++; });

@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 namespace twinfuzz {
@@ -28,6 +30,12 @@ struct Shape {
   int64_t output_size() const { return int64_t{rows} * cols * filters; }
   // One row of a patch is this many contiguous floats.
   int span() const { return kernel_w * channels; }
+  // The convolution that a pooled y is taken from.
+  Shape unpooled() const {
+    Shape s = *this;
+    s.rows *= 2, s.cols *= 2;
+    return s;
+  }
 };
 
 // The arrays hold the calls (w, y) -> x, (x, y) -> w and (x, w) -> y.
@@ -41,6 +49,7 @@ struct Kernels {
 };
 
 // One image at (top, left) among zeros, cut off at `rows` by `cols` pixels.
+template <typename Value>
 class Canvas {
  public:
   Canvas(int height, int width, int channels, int top, int left, int rows, int cols)
@@ -57,15 +66,15 @@ class Canvas {
                (s.rows - 1) * s.stride_h + s.kernel_h,
                (s.cols - 1) * s.stride_w + s.kernel_w) {}
 
-  float* data() { return pixels_.data(); }
+  Value* data() { return pixels_.data(); }
   int pitch() const { return pitch_; }
-  void Clear() { std::fill(pixels_.begin(), pixels_.end(), 0.0f); }
+  void Clear() { std::fill(pixels_.begin(), pixels_.end(), Value{}); }
 
-  void Load(const float* image) {
+  void Load(const Value* image) {
     for (int r = 0; r < rows_; ++r) std::copy_n(image + r * line_, run_, Row(r));
   }
-  void Store(float* image) {
-    std::fill_n(image, height_ * line_, 0.0f);
+  void Store(Value* image) {
+    std::fill_n(image, height_ * line_, Value{});
     for (int r = 0; r < rows_; ++r) std::copy_n(Row(r), run_, image + r * line_);
   }
 
@@ -73,10 +82,10 @@ class Canvas {
   // The last vector of a patch's row may reach past the row's end.
   static constexpr int kSlack = 16;
 
-  float* Row(int r) { return data() + start_ + r * pitch_; }
+  Value* Row(int r) { return data() + start_ + r * pitch_; }
 
   int height_, line_, pitch_, start_, rows_, run_;
-  std::vector<float> pixels_;
+  std::vector<Value> pixels_;
 };
 
 // The loops are compiled once for each instruction set.
