@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from twinfuzz_jax import _errors
 
@@ -47,17 +46,23 @@ class Budget:
     return cls(8 / 255 if max(image_shape[:2]) <= 64 else 4 / 255)
 
 
-def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-  return jnp.where((a > b) | jnp.isnan(a), a, b)
+@jax.custom_jvp
+def _peak(sizes: jax.Array) -> jax.Array:
+  """`sizes.max(PIXELS)`, which XLA's CPU backend does ten times faster on integers.
+
+  Floats without a sign order as their bits do, with NaN on top.
+  """
+  return sizes.view(f"i{sizes.dtype.itemsize}").max(PIXELS).view(sizes.dtype)
+
+
+_peak.defjvps(lambda d, _, sizes: jax.jvp(lambda a: a.max(PIXELS), [sizes], [d])[1])
 
 
 def length(offsets: jax.Array, norm: str) -> jax.Array:
   """Each image's norm. The L2 norm's gradient at zero is zero, not NaN."""
   check_norm(norm)
   if norm == "linf":
-    # On a CPU, XLA's own `max` over an image takes ten times as long.
-    sizes, axes = jnp.abs(offsets), [offsets.ndim + axis for axis in PIXELS]
-    return jax.lax.reduce(sizes, np.zeros((), sizes.dtype), _larger, axes)
+    return _peak(jnp.abs(offsets))
   squares = jnp.square(offsets).sum(PIXELS)
   zero = squares < 1e-36
   return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squares)))

@@ -32,7 +32,7 @@ def explicit_padding(
   return tuple((int(low), int(high)) for low, high in padding)
 
 
-def _reach(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+def reach_of(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
   return [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
 
 
@@ -79,7 +79,7 @@ def plain(
     return convolve(a, b, strides, padding, rhs_dilation=dilation)
   of_image = wanted == _trilinear.IMAGE
   image, kernel = (shape, a.shape) if of_image else (a.shape, shape)
-  reach, spread = _reach(kernel[:2], dilation), _reach(b.shape[1:3], strides)
+  reach, spread = reach_of(kernel[:2], dilation), reach_of(b.shape[1:3], strides)
   sides = list(zip(image[1:3], reach, spread, (p[0] for p in padding), strict=True))
   if of_image:
     pads = [(r - 1 - low, n + low - s) for n, r, s, low in sides]
@@ -154,7 +154,7 @@ def conv(
   chex.assert_rank([images, kernel], 4)
   chex.assert_axis_dimension(kernel, 2, images.shape[3])
   dtype = jnp.result_type(images, kernel, float)
-  reach = _reach(kernel.shape[:2], dilation)
+  reach = reach_of(kernel.shape[:2], dilation)
   padding = explicit_padding(padding, images.shape[1:3], reach, strides)
   size = [
     max((n + sum(p) - r) // s + 1, 0)

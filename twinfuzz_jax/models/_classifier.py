@@ -137,10 +137,12 @@ class Classifier:
   def chunk_size(self) -> int:
     """How many images one device takes at once by default."""
     floats = math.prod(self.input_shape) + sum(math.prod(x.shape) for x in self.layers)
-    # On a CPU a chunk's activations should stay in the cache. An accelerator has to
-    # hold them some ten times over for a second derivative, with as much to spare.
+    # On a CPU a chunk's activations should stay in the cache; but each chunk reads all
+    # the weights, so a deep model takes eight images if that needs little memory.
+    # An accelerator has to hold them some ten times over for a second derivative,
+    # with as much to spare.
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    room = memory / (4 * 20) if memory else 5 * 2**18
+    room = memory / (4 * 20) if memory else min(max(5 * 2**18, 8 * floats), 2**23)
     return 2 ** int(math.log2(min(max(room / floats, 1), 4096)))
 
   def __repr__(self) -> str:

@@ -6,7 +6,7 @@ derivatives of any order.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -36,7 +36,7 @@ def conv(
   chex.assert_axis_dimension(x, 3, kernel.shape[2] * groups)
   chex.assert_is_divisible(kernel.shape[3], groups)
   dtype = jnp.result_type(x, kernel, float)
-  reach = _reach(kernel.shape[:2], dilation)
+  reach = _conv.reach_of(kernel.shape[:2], dilation)
   padding = _conv.explicit_padding(padding, x.shape[1:3], reach, strides)
   size = map(_count, x.shape[1:3], reach, strides, padding)
   if kernel.shape[2] == 1:  # Depthwise: give each filter a channel of its own.
@@ -66,10 +66,6 @@ def sum_pool(x: jax.Array, window: Pair, strides: Pair, padding: Padding) -> jax
 
 def _first_maximum(best: jax.Array, other: jax.Array) -> jax.Array:
   return jnp.where((other > best) | jnp.isnan(other), other, best)
-
-
-def _reach(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
-  return [(k - 1) * d + 1 for k, d in zip(window, dilation, strict=True)]
 
 
 def _count(size: int, reach: int, stride: int, padding: Pair) -> int:
@@ -128,7 +124,7 @@ def _grouped(
     _trilinear.WEIGHTS: (shape[:2], b.shape[1:3]),
     _trilinear.OUTPUT: (b.shape[:2], shape[1:3]),
   }[wanted]
-  reach = _reach(window, dilation)
+  reach = _conv.reach_of(window, dilation)
   edges = [(low, max(high, 0), 0) for low, high in padding]
   einsum = functools.partial(jnp.einsum, precision=precision)
 
@@ -136,7 +132,7 @@ def _grouped(
     return array.reshape(*array.shape[:-1], groups, -1)
 
   if wanted == _trilinear.IMAGE:  # The same sum, with the kernel turned around.
-    spread = _reach(b.shape[1:3], strides)
+    spread = _conv.reach_of(b.shape[1:3], strides)
     edges = [
       (r - 1 - low, n + low - s, stride - 1)
       for n, r, s, (low, _), stride in zip(
@@ -147,7 +143,7 @@ def _grouped(
     a, b, strides = b, jax.lax.collapse(turned, 3), (1, 1)
   x = jax.lax.pad(a, jnp.zeros((), a.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
   depthwise = a.shape[3] == b.shape[3] == groups
-  height, width = _reach(size, strides)
+  height, width = _conv.reach_of(size, strides)
 
   def taps(row: jax.Array) -> list[jax.Array]:
     band = jax.lax.dynamic_slice_in_dim(

@@ -20,8 +20,8 @@ TWINFUZZ_INLINE const Floats& At(const float* p) {
 }
 constexpr int Vectors(int floats) { return (floats + kLanes - 1) / kLanes; }
 
-#include "conv.h"
 #include "lanes.h"
+#include "conv.h"
 #include "narrow.h"
 #include "conv_pool.h"
 

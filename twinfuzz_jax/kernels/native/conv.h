@@ -32,7 +32,12 @@ class Panels {
       const int panel = col - col % (2 * kLanes), pitch = Wide(panel) * kLanes;
       const int lanes = std::min(width_ - col, kLanes);
       float* to = Panel(panel) + first * pitch + col - panel;
-      for (int k = 0; k < count; ++k, to += pitch) {
+      int k = 0;
+      for (; down == 1 && lanes == kLanes && k + kLanes <= count; k += kLanes) {
+        Transpose(values + k + col * right, 4 * right, to, 4 * pitch);
+        to += kLanes * pitch;
+      }
+      for (; k < count; ++k, to += pitch) {
         const float* from = values + k * down + col * right;
         if (right == 1 && lanes == kLanes) At(to) = At(from);
         else
