@@ -17,12 +17,12 @@ BUDGET = kernels.Budget(0.1)
 BASELINES = {"pgd": 8, "trades": 8, "fast_fgsm": 20}  # Their epochs.
 RATES = (8e-3, 1.6e-2, 3.2e-2)
 PARTS = {
-  "default": repair.corpus(),
-  "no corpus": dataclasses.replace(repair.corpus(), restart=1.0),
-  "one step": repair.corpus(steps=1),
-  "beta 0": repair.corpus(beta=0),
-  "no ramp": repair.corpus(ramp=0),
-  "no overshoot": repair.corpus(overshoot=1),
+  "default": repair.corpus(BUDGET),
+  "no corpus": dataclasses.replace(repair.corpus(BUDGET), restart=1.0),
+  "one step": repair.corpus(BUDGET, steps=1),
+  "beta 0": repair.corpus(BUDGET, beta=0),
+  "no ramp": repair.corpus(BUDGET, ramp=0),
+  "no overshoot": repair.corpus(BUDGET, overshoot=1),
 }
 
 

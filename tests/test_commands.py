@@ -2,7 +2,6 @@
 
 import csv
 import html.parser
-import json
 import pathlib
 import re
 import shlex
@@ -403,12 +402,6 @@ def test_the_guides_objective_runs_as_a_plug_in(copy, tmp_path, monkeypatch):
   with (tmp_path / "near_tie.py").open("a") as file:
     file.write("# Edited.\n")
   assert "--fuzzer is near_tie" in twinfuzz("fuzz", "--workdir=mine", code=2).err
-
-
-def test_a_newer_format_is_refused(copy):
-  stages = json.loads((copy / "stages.json").read_text())
-  (copy / "stages.json").write_text(json.dumps(stages | {"format_version": 2}))
-  assert "format version 2" in twinfuzz("run", f"--workdir={copy}", code=2).err
 
 
 @pytest.mark.slow

@@ -5,9 +5,12 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
-from commands import twinfuzz
+from commands import results, twinfuzz
 from scipy import stats
+
+from twinfuzz_jax import selection
 
 AWKWARD = ["a_b & 100% #1 {x} $y$ ~^\\", '[*<b>|"--é日本', "=1+1"]
 CLEAN = {"control": [0.80, 0.85, 0.90], "a": [0.81, 0.87, 0.915], "b": [0.7, 0.9, 0.8]}
@@ -27,7 +30,7 @@ def model(clean, suite="quick"):
 @pytest.fixture
 def run(tmp_path):
   def write(method="a", seed=0, data="one", suite="quick", **config):
-    results = {
+    found = {
       "format_version": 1,
       "config": {"fuzzer": method, "seed": seed, "eps": 0.1, "norm": "linf"} | config,
       "data": {"test_sha256": data},
@@ -40,7 +43,7 @@ def run(tmp_path):
     }
     folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
     folder.mkdir()
-    (folder / "results.json").write_text(json.dumps(results))
+    (folder / "results.json").write_text(json.dumps(found))
     return folder
 
   return write
@@ -133,3 +136,23 @@ def test_the_latex_compiles(awkward, tmp_path):
   command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "main"]
   done = subprocess.run(command, cwd=tmp_path, capture_output=True)
   assert done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+def test_a_cell_counts_only_after_all_of_its_commands(run, tmp_path):
+  cells = {run("a"): ["fuzz", "evaluate"], run("b"): ["fuzz"]}
+  for cell, commands in cells.items():
+    found = results(cell) | {"commands": [[name] for name in commands]}
+    (cell / "results.json").write_text(json.dumps(found))
+  sweep = {"cells": [cell.name for cell in cells], "commands": ["fuzz", "evaluate"]}
+  (tmp_path / "results.json").write_text(json.dumps(sweep | {"format_version": 1}))
+  said = twinfuzz("compare", tmp_path, f"--workdir={tmp_path}/out").err
+  assert "run1 is left out" in said
+  assert "run0" not in said
+
+
+def test_a_rankings_fault_detection_is_that_of_its_first_tenth(run, tmp_path):
+  folder, found = run(), selection.assess(np.arange(200) < 15)
+  metrics = found._asdict() | {"ranking": found.ranking._asdict()}
+  ranked = results(folder) | {"ranking": {"metrics": metrics}}
+  (folder / "results.json").write_text(json.dumps(ranked))
+  assert "| 75.0 |" in compare(tmp_path, folder)[0].split("FDR")[1].splitlines()[0]

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
-from twinfuzz_jax.data import _load
+from twinfuzz_jax.data import _formats
 
 WNIDS = [f"n{1000 + 7 * i:08d}" for i in range(1000)]
 NUMBERS = [str(i) for i in range(1000)]
@@ -196,7 +196,8 @@ def test_names_for_arrays(tmp_path):
   images = np.arange(6, dtype=np.uint8).reshape(6, 1, 1) % 2 * 2
   np.savez(path, x=images, y=np.arange(6) % 2, class_names=["cat", "dog"])
   for settings, names, expected in [
-    ({"class_names": ["dog", "cat"]}, ("dog", "cat"), {0: 0, 2: 1}),
+    ({"class_names": ["dog", "cat"]}, ("dog", "cat"), {0: 1, 2: 0}),
+    ({"class_names": ["chat", "chien"]}, ("chat", "chien"), {0: 0, 2: 1}),
     ({"model_classes": ["Dog", "ant", "Cat"]}, ("Dog", "ant", "Cat"), {0: 2, 2: 0}),
     ({"model_classes": ["0", "1"]}, ("cat", "dog"), {0: 0, 2: 1}),
   ]:
@@ -204,7 +205,7 @@ def test_names_for_arrays(tmp_path):
     assert dataset.class_names == names and labels(dataset.whole) == expected
   with pytest.raises(InputError, match=r"label 1, out of range.*--class_names"):
     data.load(path, class_names=["cat"])
-  assert not _load.holds_pictures(path) and not _load.holds_pictures("sample")
+  assert not _formats.holds_pictures(path) and not _formats.holds_pictures("sample")
 
 
 SOME = [WNIDS[i] for i in (999, 3, 500, 20, 7)]
@@ -223,7 +224,7 @@ def test_some_wnids_take_their_labels_from_a_list(tree, tmp_path, model, listing
   assert labels(dataset.whole) == THEIR_LABELS
   assert (len(dataset.train), len(dataset.test)) == (4, 1)
   assert len(dataset.class_names) == 1000 and dataset.class_names[3] == "big thing 3"
-  assert _load.holds_pictures(root)
+  assert _formats.holds_pictures(root)
 
 
 def test_some_wnids_without_a_list(tree):

@@ -66,6 +66,7 @@ def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monke
     ("train --process_id=0", "--coordinator"),
     ("evaluate", "no trained model"),
     ("sweep", "twinfuzz sweep FILE"),
+    ("fuzz --coverage=nbc:5", "no parameter"),
     ("sweep absent.toml", "does not exist"),
     ("sweep cut.npz", "TOML"),
     ("sweep cut.npz --share=4/4", "0/4 to 3/4"),

@@ -393,3 +393,12 @@ def test_the_benchmarks_peer_computes_our_objective(name, tmp_path, monkeypatch)
   theirs = torch.autograd.grad(objective, a)[0].permute(0, 2, 3, 1)
   expected = jax.jit(ours)(x)
   np.testing.assert_allclose(theirs, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_only_a_bounded_fuzzer_projects_a_minimal_attacks_seeds(fuzz):
+  options = {"num_cases": 16, "batch_size": 16, "seed_attack": ["deepfool"]}
+  inside, free = (
+    fuzz(fuzzers.none(bounded=each), budget=kernels.Budget(0.01), **options).cases
+    for each in (True, False)
+  )
+  assert inside.scores["distance"].max() < 0.011 < np.median(free.scores["distance"])

@@ -42,7 +42,7 @@ def visit(hardener, model, image, label, offset, augment=(), seed=0):
 
 def test_the_corpus_carries_each_mutants_progress_between_epochs():
   model, split, worst = linear()
-  hardener = repair.corpus(beta=0, steps=1, step_size=0.25, ramp=0)
+  hardener = repair.corpus(BUDGET, beta=0, steps=1, step_size=0.25, ramp=0)
   recipe = training.Recipe(epochs=5, batch_size=16, learning_rate=0)
   first = _harden.start(model, split, hardener)
   states = _harden.states(first, split, split[:0], BUDGET, hardener, recipe)
@@ -77,7 +77,7 @@ def test_the_loss_of_trades():
 @pytest.mark.slow
 def test_an_offset_moves_with_the_crop_and_the_flip():
   model, split, _ = linear()
-  hardener, both = repair.corpus(steps=1), ("crop", "flip")
+  hardener, both = repair.corpus(BUDGET, steps=1), ("crop", "flip")
   offset = np.random.default_rng(0).uniform(-1, 1, SHAPE).astype(np.float16)
   for seed in range(6):
     origin, mutant, new = visit(hardener, model, split.images[0], 0, offset, both, seed)
@@ -89,7 +89,7 @@ def test_an_offset_moves_with_the_crop_and_the_flip():
 
 def test_batch_statistics_are_those_of_the_whole_batch_of_mutants():
   model, split, worst = linear(normalised=True)
-  hardener = repair.corpus(beta=0, step_size=1, ramp=0, overshoot=1)
+  hardener = repair.corpus(BUDGET, beta=0, step_size=1, ramp=0, overshoot=1)
   recipe = training.Recipe(epochs=1, batch_size=40, learning_rate=0)
   state = repair.harden(
     model, split, split[:0], BUDGET, hardener, recipe
@@ -158,3 +158,10 @@ def test_harden_trains_what_it_needs(tmp_path):
   assert list(saved) == ["vulnerable", "resistant", "hardened"]
   assert saved["hardened"]["start"] == "resistant"
   assert "On the validation share" in printed
+
+
+def test_a_wide_ball_gets_longer_visits_unless_told_otherwise():
+  wide = kernels.Budget(0.3)
+  hardeners = (repair.corpus(BUDGET), repair.corpus(wide), repair.corpus(wide, steps=1))
+  found = [(each.mutator.children, each.overshoot) for each in hardeners]
+  assert found == [(2, 1.15), (5, 1.3), (1, 1.3)]

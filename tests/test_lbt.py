@@ -137,3 +137,10 @@ def test_augmentation_follows_the_sign_of_the_labels_gradient():
   moved = split.images + 0.1 * np.sign(weights.T[split.labels]).reshape(10, 2, 2, 1)
   ours = _surrogate.augment(model, split, 0.1).images
   np.testing.assert_allclose(ours, moved.clip(0, 1), atol=1e-6)
+
+
+def test_a_pool_asks_a_black_box_about_whole_images_of_an_array(sample):
+  box = selection.BlackBox(lambda x: (x.mean((1, 2, 3)) > 0.3).astype(int), 2)
+  images = sample.test.images[:20]
+  found = selection.Pool(sample.test, box).predict(images)
+  np.testing.assert_array_equal(found, images.mean((1, 2, 3)) > 0.3)

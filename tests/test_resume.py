@@ -163,3 +163,17 @@ def test_kills_change_nothing(unbroken, tmp_path):
       process.kill()
   twinfuzz("run", *RUN, f"--workdir={tmp_path}")
   assert outcome(tmp_path) == outcome(unbroken)
+
+
+def test_resuming_does_not_hasten_giving_up(twins, sample):
+  never = fuzzing.Filter("never", lambda _: False)
+  fuzzer = fuzzing.Fuzzer(mutator=fuzzing.Mutator(lambda x, _: x), case_filters=[never])
+  options = fuzzing.Options(num_cases=1, num_seeds=16, batch_size=16, seed_attack=())
+  inputs = (fuzzer, twins[0], sample.train, kernels.Budget(0.1), options)
+  first, second = (fuzzing.Campaign(*inputs) for _ in range(2))
+  steps = iter(first)
+  for _ in range(3):
+    next(steps)
+  second.restore(jax.tree.map(np.array, first.state()))
+  list(steps), list(second)
+  assert second.stats.steps == first.stats.steps == 10

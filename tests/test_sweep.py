@@ -160,6 +160,7 @@ def test_the_manuals_grid_has_a_cell_for_each_seed_and_method(tmp_path):
 )
 def test_every_experiment_parses_and_plans(file, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
+  monkeypatch.syspath_prepend(EXPERIMENTS.parent)
   if file.suffix == ".cfg":
     file = write(tmp_path, f"flags.flagfile = '{file}'")
   assert "cells in" in twinfuzz("sweep", file, "--dry_run").out

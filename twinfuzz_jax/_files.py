@@ -61,6 +61,10 @@ def write_json(path: pathlib.Path, value: Any) -> None:
   write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
+class NewerFormatError(_errors.InputError):
+  """A later release wrote the file, so it is not damaged and must stay."""
+
+
 def read_json(path: pathlib.Path, newest: int, remedy: str) -> dict[str, Any]:
   """Reads one of our files, unless a later release wrote it."""
   with _errors.reading(path, remedy):
@@ -68,7 +72,7 @@ def read_json(path: pathlib.Path, newest: int, remedy: str) -> dict[str, Any]:
     if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
       raise ValueError("no format_version")
   if value["format_version"] > newest:
-    raise _errors.InputError(
+    raise NewerFormatError(
       f"{path} has format version {value['format_version']}, and this release reads "
       f"up to {newest}. Upgrade twinfuzz_jax."
     )

@@ -89,6 +89,10 @@ class Split:
     """The images at these positions, as float32 in [0, 1]."""
     return to_floats(np.asarray(self.stored.pixels[self.indices[rows]]))
 
+  def at_stored(self, rows: Any) -> "Split":
+    """These rows of the split as stored, such as cases' `origins`; without labels."""
+    return Split(self.stored, np.asarray(rows), None)
+
   def with_labels(self, labels: np.ndarray | None) -> "Split":
     if labels is not None and np.shape(labels) != (len(self),):
       raise _errors.InputError(f"Expected {len(self)} labels, got {np.shape(labels)}.")
@@ -145,3 +149,4 @@ class Dataset:
   class_names: tuple[str, ...]  # Empty without labels.
   # Where only one split exists, all of it; `test` is then a fixed fifth.
   whole: Split | None = None
+  fifth: str = ""  # Then a hash of which images those are. It depends on the labels.

@@ -6,9 +6,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _resize
 from twinfuzz_jax.data import _classes, _dataset, _decode, _formats, _pictures, _readers
-from twinfuzz_jax.data._formats import SAMPLE, Name, holds_pictures
-
-__all__ = ["SAMPLE", "Name", "holds_pictures", "load"]
+from twinfuzz_jax.data._formats import SAMPLE, Name
 
 _TEST_SHARE = 0.2
 _CENTRE_CROP = _resize.Resize()
@@ -60,6 +58,9 @@ def _order(
     order = _classes.follow(present, given, "--class_names")
     if _classes.are_wnids(given):
       order = order._replace(names=tuple(synsets.get(n, n) for n in given))
+    # The data's own names in another order move the labels; other names only rename.
+    if stored and len(moved := _classes.match(stored, given)) == len(stored):
+      tables = [[moved[name] for name in stored]] * len(parts)
   elif stored:
     order = _classes.of_arrays(stored, model, synsets)
     table = [order.labels.get(name, label) for label, name in enumerate(stored)]
@@ -178,7 +179,7 @@ def load(
     channels: 1 or 3. By default, grey only if every picture is. Arrays are
       converted only together with `image_size`.
     resize: How images reach that size.
-    class_names: The order of class folders; for arrays, the labels' names.
+    class_names: The classes in the order wanted; for unnamed labels, their names.
     model_classes: A trained model's class names. If they cover the data set's,
       labels follow the model. Otherwise folders are in natural order.
     test_domain: The domain of a `domain/class` tree that is the test split.
@@ -214,4 +215,5 @@ def load(
     test_split.first(test_size),
     names,
     None if whole is None else whole.first(test_size),
+    "" if whole is None else test_split.with_labels(None).fingerprint(),
   )

@@ -32,6 +32,8 @@ class Criterion:
       raise _errors.unknown("coverage criterion", self.name, _DEFAULTS)
     if self.parameter is None:
       object.__setattr__(self, "parameter", _DEFAULTS[self.name])
+    elif _DEFAULTS[self.name] is None:
+      raise _errors.InputError(f"{self.name} has no parameter. Leave it out.")
     elif self.name == "nc":
       _errors.check_number("The threshold of nc", self.parameter, 0, 1)
     else:

@@ -6,9 +6,13 @@ from twinfuzz_jax import fuzzing
 from twinfuzz_jax.fuzzers import _twinfuzz
 
 
-def none() -> fuzzing.Fuzzer:
-  """Saves the candidates as cases, unmutated and unfiltered."""
-  return fuzzing.Fuzzer(mutator=None, seed_attack=("bim",))
+def none(*, bounded: bool = True) -> fuzzing.Fuzzer:
+  """Saves the candidates as cases, unmutated and unfiltered.
+
+  Args:
+    bounded: False leaves those of DeepFool, C&W and JSMA unprojected.
+  """
+  return fuzzing.Fuzzer(mutator=None, seed_attack=("bim",), bounded=bounded)
 
 
 noise = functools.partial(_twinfuzz.twinfuzz, random_signs=True)

@@ -33,7 +33,7 @@ def _check_finds(
   replayed = evaluation.predict(subject, cases.images)
   _require((replayed == cases.predictions).all(), "Some finds do not replay.")
   _require(0 <= cases.images.min() <= cases.images.max() <= 1, "Pixels left [0, 1].")
-  origins = data.Split(split.stored, cases.origins, None).images
+  origins = split.at_stored(cases.origins).images
   order = {"linf": np.inf, "l2": 2}[budget.norm]
   moved = np.linalg.norm((cases.images - origins).reshape(len(cases), -1), order, 1)
   _require(np.allclose(moved, cases.scores["distance"], atol=1e-4), "Wrong distances.")

@@ -110,9 +110,10 @@ class Campaign:
     self.stats = _stats.Stats()
 
     began = time.perf_counter()
-    seed_attack = options.seed_attack
-    if seed_attack is None:
-      seed_attack = _names.named(fuzzer.seed_attack, {})
+    chosen = fuzzer.seed_attack if options.seed_attack is None else options.seed_attack
+    seed_attack = [
+      _names.named([a], {})[0] if isinstance(a, str) else a for a in chosen
+    ]
     self._seeds = _seeds.Seeds(
       fuzzer, self._context, split, starts, seed_attack, options
     )
@@ -338,10 +339,11 @@ class Campaign:
     )
     self._tally.add(cases)
     stats.mutants_removed = dict(self._removed)
-    self._dry_steps = 0 if len(cases) else self._dry_steps + 1
-    self._dry_visits = (
-      0 if len(cases) else self._dry_visits + int(parents.is_seed.sum())
-    )
+    if len(cases):
+      self._dry_steps = self._dry_visits = 0
+    elif len(parents.seeds):  # Not the step of padding, which a resumed run repeats.
+      self._dry_steps += 1
+      self._dry_visits += int(parents.is_seed.sum())
     return cases
 
   def _admit(self, hashes: np.ndarray, ids: np.ndarray) -> np.ndarray:

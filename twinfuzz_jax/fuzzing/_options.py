@@ -23,7 +23,7 @@ class Options:
   max_mutations: int | None = None  # By default 200 for each case wanted.
   max_seconds: float | None = None  # Not counting compilation and seed making.
   # What makes the candidates; empty for clean images; by default the fuzzer's own.
-  seed_attack: Sequence[attacks.Attack] | None = None
+  seed_attack: Sequence[attacks.Attack | str] | None = None
   num_seeds: int | None = None  # Start from the first so many images only.
   correct_only: bool = False  # Leave out images that the subject gets wrong.
   cases_per_seed: int | None = None

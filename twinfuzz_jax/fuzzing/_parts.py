@@ -139,7 +139,7 @@ class Fuzzer:
   scheduler: Scheduler = dataclasses.field(default_factory=Scheduler)
   # Stored with each case, beside its SSIM and distance.
   scores: Mapping[str, Objective] = dataclasses.field(default_factory=dict)
-  bounded: bool = True  # Children are projected onto the budget's ball.
+  bounded: bool = True  # Seeds and children are projected onto the budget's ball.
   needs_twin: bool = False
   seed_attack: Sequence[str] = ()  # The attacks that make candidates by default.
   # (subject, training images, seed) -> what parts read as `prepared`: by name, an

@@ -152,9 +152,14 @@ class Seeds:
     inputs = (context.vulnerable or context.subject, origins, labels, context.budget)
     made = [
       attacks.run(
-        a, *inputs, seed=options.seed, ids=rows, chunk_size=options.chunk_size
+        attack,
+        *inputs,
+        seed=options.seed,
+        ids=rows,
+        project=self._fuzzer.bounded,
+        chunk_size=options.chunk_size,
       )
-      for a in self._attacks
+      for attack in self._attacks
     ]
     return np.stack([result.images for result in made] or [origins], axis=1)
 

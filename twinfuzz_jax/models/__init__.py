@@ -1,7 +1,7 @@
 """Image classifiers: the architectures, imports, and the folder that stores one."""
 
 from twinfuzz_jax.models._builtin import ARCHITECTURES, create
-from twinfuzz_jax.models._classifier import Classifier, Layer, Network, Outputs
+from twinfuzz_jax.models._classifier import Classifier, Layer, Outputs
 from twinfuzz_jax.models._finetune import with_new_classes
 from twinfuzz_jax.models._folder import save
 from twinfuzz_jax.models._load import load, wrap
@@ -10,7 +10,6 @@ __all__ = [
   "ARCHITECTURES",
   "Classifier",
   "Layer",
-  "Network",
   "Outputs",
   "create",
   "load",

@@ -22,7 +22,7 @@ def _resample(
 
 def with_new_classes(
   classifier: _classifier.Classifier,
-  class_names: int | Sequence[str],
+  classes: int | Sequence[str],
   *,
   seed: int = 0,
   input_shape: Sequence[int] | None = None,
@@ -32,7 +32,7 @@ def with_new_classes(
   Args:
     classifier: A built-in or hub model. Its other weights and its preprocessing
       are kept.
-    class_names: The new classes' names, or their number.
+    classes: The new classes' names, or their number.
     seed: Draws the last layer.
     input_shape: Another height and width, with the same channels. The stem or
       patch size stays, and a ViT's position embedding is resampled.
@@ -44,7 +44,7 @@ def with_new_classes(
       f"Only built-in and hub models can be given new classes, not a {source.format} "
       "model. Replace its last layer in its own framework, and import it again."
     )
-  names = _builtin.names_of(class_names)
+  names = _builtin.names_of(classes)
   shape = old.input_shape if input_shape is None else _builtin.shape_of(input_shape)
   if shape[2] != old.input_shape[2]:
     raise _errors.InputError(

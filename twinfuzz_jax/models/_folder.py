@@ -39,6 +39,14 @@ def importer(source_format: str) -> Any:
   return importlib.import_module(f"twinfuzz_jax.models._{source_format}")
 
 
+def _is_ours(folder: pathlib.Path) -> bool:
+  """Other tools write a `model.json` too."""
+  try:
+    return "source" in describe(folder)
+  except _errors.InputError:
+    return False
+
+
 def save(
   classifier: _classifier.Classifier,
   path: str | os.PathLike[str],
@@ -55,7 +63,7 @@ def save(
   """
   path = pathlib.Path(path)
   empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-  if not (empty or (path / DESCRIPTION).exists()):
+  if not (empty or _is_ours(path)):
     raise _errors.InputError(f"{path} exists and is not a model. Choose another path.")
   if classifier.source_format == "hub":
     classifier = importer("hub").synced(classifier)

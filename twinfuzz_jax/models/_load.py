@@ -101,11 +101,7 @@ def trained_on(name: str | os.PathLike[str]) -> list[str]:
 
 
 def _shape(shape: Shape) -> tuple[int, ...] | None:
-  if shape is not None and (len(shape) != 3 or min(shape) < 1):
-    raise _errors.InputError(
-      f"input_shape must be (height, width, channels), not {tuple(shape)}."
-    )
-  return None if shape is None else tuple(map(int, shape))
+  return None if shape is None else _builtin.shape_of(shape)
 
 
 def _open(

@@ -144,14 +144,10 @@ def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Any:
   return load(folder / "model.pt2", source["input_shape"]).network
 
 
-def from_module(module: Any, input_shape: Sequence[int] | None) -> Classifier:
+def from_module(module: Any, input_shape: Sequence[int]) -> Classifier:
   """Exports an `nn.Module` in inference mode, and leaves it as it was."""
   torch = _plugins.optional("torch", "A PyTorch module", "torch")
   name = type(module).__name__
-  if input_shape is None:
-    raise _errors.InputError(
-      f"The PyTorch module {name} does not say what images it takes. Give their shape."
-    )
   height, width, channels = input_shape
   like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
   example = like.new_zeros((2, channels, height, width))  # One would fix the size.

@@ -146,16 +146,10 @@ def not_exported(name: object) -> _errors.InputError:
     "model's structure, and pickled or TorchScript models are never opened, since "
     "they can run code. Export the model with PyTorch 2.9 or later, then name "
     "model.pt2:\n\n  model = MyModel()  # Build it as you did for training.\n"
-    f"  model.load_state_dict({_loading_call(str(name))})"
+    f"  model.load_state_dict(torch.load({str(name)!r}, weights_only=True))"
     f"{EXPORT_LINES[1:]}\nOr name a module:function that returns the model with its "
     "weights loaded. A TorchScript file must be exported from its Python source."
   )
-
-
-def _loading_call(name: str) -> str:
-  if name.lower().endswith(".safetensors"):
-    return f"safetensors.torch.load_file({name!r})"
-  return f"torch.load({name!r}, weights_only=True)"
 
 
 def read(file: pathlib.Path | IO[bytes], name: object) -> Archive:

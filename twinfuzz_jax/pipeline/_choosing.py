@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _plugins, data, models, selection
+from twinfuzz_jax import _errors, _plugins, models, selection
 from twinfuzz_jax.pipeline import _facts
 from twinfuzz_jax.pipeline._job import Job
 from twinfuzz_jax.selection import _names
@@ -23,7 +23,7 @@ def trainable(job: Job, cases: _cases.StoredCases) -> np.ndarray:
   """`[N]`: false for cases from the validation share. Refuses any from the test's."""
   inputs, scored = job.inputs, job.inputs.dataset.test
   if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
-    scored = data.Split(scored.stored, np.arange(len(scored.stored.pixels)), None)
+    scored = scored.at_stored(np.arange(len(scored.stored.pixels)))
   # Public sets hold a few images twice; a training image is never held out.
   foreign = cases.rows_in(inputs.stored_split("train")) < 0
   # Bare indices tell the splits apart only where there is one stored split.
@@ -38,7 +38,7 @@ def key(job: Job) -> dict[str, Any]:
   s = job.settings
   if _ranking.is_ranking(s.select):
     method: Any = _facts.hashed(_ranking.read(s.select, 2**62).tolist())
-    return {"select": method, "select_size": s.select_size}
+    return {"select": method, "select_size": job.facts["select_size"]}
   train = job.inputs.dataset.train
   empty = selection.Pool(
     train[:0].with_labels(np.zeros(0)), job.inputs.model, train=train
@@ -47,7 +47,9 @@ def key(job: Job) -> dict[str, Any]:
   if s.select != "random" and s.select_size is None:
     job.inputs.warnings.append("Without --select_size, --select takes every case.")
   method, settings = _plugins.fingerprint(s.select), _facts.of_keywords(s.method_args)
-  return {"select": method, "select_size": s.select_size, "selector's args": settings}
+  read = ("select_size", *(("eps", "norm") if s.select_size else ()))
+  own = {"select": method, "selector's args": settings}
+  return own | {name: job.facts[name] for name in read}
 
 
 def pool_of(

@@ -138,7 +138,7 @@ def _report(job: Job) -> dict[str, Any]:
 def _describe(job: Job) -> None:
   inputs, names = job.inputs, job.inputs.class_names
   log.info("Work directory: %s", job.workdir.path)
-  if job.settings.dataset == job.settings.cases:
+  if inputs.cases_only:
     return
   log.info(
     "Data: %d images to train on, %d set aside for validation, %d to test on, each %s",
@@ -203,7 +203,7 @@ def _begin(
 def plan(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Planned:
   workdir, source = _open(folder, given)
   flags = _inherit.sort(command, given, workdir, source)
-  inputs = Inputs(_settings.Settings(flags.effective))
+  inputs = Inputs(_settings.Settings(flags.effective), flags.cases_only)
   visitor = None
   if path := flags.visitor.get("model"):
     opened = inputs.open_model(path, _settings.Settings(flags.visitor))

@@ -1,5 +1,6 @@
 """Gathers runs' results, and writes the tables and plots that compare them."""
 
+import collections
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from twinfuzz_jax import _errors, _files
 from twinfuzz_jax._progress import log
 from twinfuzz_jax.pipeline import _command, _results, _settings, _sweep
-from twinfuzz_jax.report import _comparison, _pooling
+from twinfuzz_jax.report import _comparison, _pooling, _runs
 from twinfuzz_jax.store import _tables, _workdir
 
 _PAGE, _MARKDOWN, _LATEX, _CSV = (f"compare.{x}" for x in ("html", "md", "tex", "csv"))
@@ -16,30 +17,38 @@ _REMEDY = "Give work directories, a sweep's folder, or their results.json files.
 _LAST = _results.RESOLVED
 
 
-def _runs(path: pathlib.Path) -> Iterator[_pooling.Run]:
+def _is_finished(sweep: pathlib.Path, cell: str, commands: list[str]) -> bool:
+  """A cell has results after each of its commands, but counts only after them all."""
+  file = sweep / cell / _workdir.RESULTS
+  if not file.exists() or (sweep / _sweep.FAILURE.format(cell)).exists():
+    return False
+  done = _files.read_json(file, _workdir.FORMAT_VERSION, _REMEDY)["commands"]
+  return collections.Counter(commands) <= collections.Counter(c[0] for c in done)
+
+
+def read(path: pathlib.Path) -> Iterator[_runs.Run]:
   file = path / _workdir.RESULTS if path.is_dir() else path
   if not file.exists():
     raise _errors.InputError(f"{file} does not exist. {_REMEDY}")
   results = _files.read_json(file, _workdir.FORMAT_VERSION, _REMEDY)
   if "cells" in results:
     for name in results["cells"]:
-      failed = (file.parent / _sweep.FAILURE.format(name)).exists()
-      if (file.parent / name / _workdir.RESULTS).exists() and not failed:
-        yield from _runs(file.parent / name)
+      if _is_finished(file.parent, name, results["commands"]):
+        yield from read(file.parent / name)
       else:
         log.warning("The cell %s is left out: it is not finished.", name)
   elif "runs" in results:  # An earlier comparison keeps all that it read.
-    yield from (_pooling.Run(**each) for each in results["runs"])
+    yield from (_runs.Run(**each) for each in results["runs"])
   else:
     try:
-      yield _pooling.Run.of(str(path), results)
+      yield _runs.Run.of(str(path), results)
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{file} holds no run's results. {_REMEDY}") from error
 
 
 def execute(paths: Sequence[str], given: Mapping[str, Any]) -> _command.Outcome:
   unique = {pathlib.Path(each).resolve(): pathlib.Path(each) for each in paths}
-  runs = [run for path in unique.values() for run in _runs(path)]
+  runs = [run for path in unique.values() for run in read(path)]
   if not runs:
     raise _errors.InputError(f"There is nothing to compare. {_REMEDY}")
   by = given.get("by", [])

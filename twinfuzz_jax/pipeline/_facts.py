@@ -12,6 +12,7 @@ from twinfuzz_jax.models import _folder
 from twinfuzz_jax.pipeline import _values
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.pipeline._settings import FLAGS
+from twinfuzz_jax.training import _schedule
 
 # These matter only through the fingerprints of data and models. They are kept so
 # that a refusal can name the flag.
@@ -59,7 +60,7 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "attack_size": lambda i: i.attack_size,
   "fuzzer": lambda i: _plugins.fingerprint(i.settings.fuzzer),
   "fuzzer_args": lambda i: of_keywords(i.settings.fuzzer_args),
-  "train_batch_size": lambda i: i.recipe(1).batch_size,
+  "train_batch_size": lambda i: _schedule.batch_size_of(i.recipe(1)),
   "hardener": lambda i: _plugins.fingerprint(i.settings.hardener),
   "harden_learning_rate": lambda i: i.hardening_recipe.learning_rate,
   "seed_attack": lambda i: [_plugins.fingerprint(a.name) for a in i.seed_attack],
@@ -68,6 +69,8 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "num_cases": lambda i: i.options.num_cases,
   "max_mutations": lambda i: i.options.max_mutations,
   "batch_size": lambda i: i.options.batch_size,
+  # As text, since one case and all of them, 1 and 1.0, are equal numbers.
+  "select_size": lambda i: i.settings.select_size and repr(i.settings.select_size),
   "method": lambda i: _plugins.fingerprint(i.settings.method),
   "black_box": lambda i: _plugins.fingerprint(i.settings.black_box or ""),
 }

@@ -1,11 +1,10 @@
-"""The stages that find cases and export them."""
+"""The stages that find cases."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from twinfuzz_jax import (
   _errors,
@@ -13,13 +12,10 @@ from twinfuzz_jax import (
   _plugins,
   _resume,
   data,
-  evaluation,
   fuzzing,
-  kernels,
 )
 from twinfuzz_jax.fuzzing import _parts
-from twinfuzz_jax.models import _neurons
-from twinfuzz_jax.pipeline import _facts, _training_stages
+from twinfuzz_jax.pipeline import _case_stages, _facts, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
 from twinfuzz_jax.report import _gallery
 from twinfuzz_jax.store import _cases, _faults, _prepared, _workdir
@@ -28,7 +24,6 @@ GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared"
 _METHOD = ("vulnerable", "fuzzer", "fuzzer_args")
 _POOL = ("seed_attack", "attack_args", "seed_cases", "num_seeds", "correct_only")
 _LIMITS = ("num_cases", "max_seconds", "max_mutations", "cases_per_seed", "batch_size")
-_EXPORT_BLOCK = 256
 
 
 def _seed_rows(job: Job) -> np.ndarray:
@@ -125,60 +120,6 @@ def _prepare(job: Job, subject: str) -> dict[str, Any]:
   }
 
 
-def _coverage(job: Job, subject: str) -> dict[str, Any]:
-  """Of the cases, beside that of their clean origins."""
-  inputs, model, size = job.inputs, job.model(subject), job.settings.chunk_size
-  cases, ranges = _cases.read(job.path(_workdir.CASES), "origins"), None
-  if any(each.needs_ranges for each in inputs.criteria):
-    ranges = evaluation.neuron_ranges(model, inputs.split("train"), chunk_size=size)
-  stored = inputs.stored_split(job.settings.seed_split).stored
-  origins = data.Split(stored, np.unique(np.asarray(cases.origins)), None)
-  shares = [
-    evaluation.coverage(model, split, inputs.criteria, ranges, chunk_size=size)
-    for split in (cases.split, origins)
-  ]
-  return {
-    name: {"parameter": criterion.parameter, "cases": ours, "origins": theirs}
-    for name, criterion, ours, theirs in zip(
-      job.settings.coverage, inputs.criteria, *shares, strict=True
-    )
-  }
-
-
-def _export(job: Job, subject: str) -> dict[str, Any]:
-  """Saves, as `faults/CASE.png`, the faults that are still faults in 8 bits."""
-  s, budget = job.settings, job.inputs.budget
-  cases = _files.read_arrays(job.path(_workdir.CASES))
-  pixels = job.inputs.stored_split(s.seed_split).stored
-  bounded = job.workdir.stages["fuzz"].result["bounded"]
-  labels = cases["labels"]
-  faults = np.flatnonzero(cases["predictions"] != labels)
-  old = cases["origin_predictions"][faults] != labels[faults]
-  chosen, survived = faults[np.argsort(old, kind="stable")][: s.export_faults], 0
-  with _files.atomic(job.path(_workdir.PICTURES)) as folder:
-    folder.mkdir()
-    for start in range(0, len(chosen), _EXPORT_BLOCK):
-      rows = chosen[start : start + _EXPORT_BLOCK]
-      origins: Any = data.Split(pixels, cases["origins"][rows], None).images
-      images: Any = cases["images"][rows]
-      rounded = np.asarray(
-        kernels.to_bytes(images, origins, budget if bounded else None)
-      )
-      floats: Any = rounded / np.float32(255)
-      wrong = evaluation.predict(job.model(subject), floats, chunk_size=s.chunk_size)
-      keep = wrong != labels[rows]
-      if bounded:
-        keep &= (
-          np.asarray(kernels.distance(floats, origins, budget.norm))
-          <= budget.eps + 1e-5
-        )
-      for row, image in zip(rows[keep], rounded[keep], strict=True):
-        picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-        picture.save(folder / f"{row:06d}.png")
-      survived += int(keep.sum())
-  return {"tried": len(chosen), "survived": survived}
-
-
 def add_fuzzing(job: Job) -> None:
   inputs, s = job.inputs, job.settings
   inputs.fuzzer.check(inputs.model)
@@ -210,16 +151,7 @@ def add_fuzzing(job: Job) -> None:
       [_workdir.CASES, _workdir.FAULTS, GALLERY],
     )
   )
-  if inputs.criteria:
-    _neurons.layers(inputs.model)
-    run, key = functools.partial(_coverage, job, subject), job.facts.key("coverage")
-    job.add(Stage("coverage", "Measuring coverage", key, run, [subject, "fuzz"]))
-  if s.export_faults:
-    run, key = functools.partial(_export, job, subject), job.facts.key("export_faults")
-    after = [subject, "fuzz"]
-    job.add(
-      Stage("export", "Saving faults as PNG", key, run, after, [_workdir.PICTURES])
-    )
+  _case_stages.add(job, subject)
 
 
 def add_later_round(job: Job, number: int, subject: str, due: Any) -> str:

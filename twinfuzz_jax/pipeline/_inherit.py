@@ -12,7 +12,10 @@ from twinfuzz_jax.store import _workdir
 Flags = dict[str, Any]
 
 _OF_A_MODEL = ("mean", "std", "definition")
-_OF_AN_EVALUATION = ("attacks", "attack_args", "suite", "cases", *_settings.GATES)
+_OF_AN_EVALUATION = (
+  *("attacks", "attack_args", "attack_size", "suite", "cases"),
+  *_settings.GATES,
+)
 # `prioritize` shares these flags with `retrain`, but not their values.
 _OF_A_RANKING = {name: f"prioritize.{name}" for name in ("cases", "method_args")}
 # A new value of the first makes inherited values of the others meaningless.
@@ -47,6 +50,7 @@ class Sorted(NamedTuple):
   kept: Flags  # What later commands inherit.
   repeating: Flags  # What flags.cfg holds.
   typed: Flags  # What repeats this command, after the directory's earlier ones.
+  cases_only: bool  # The cases to rank stand in for data that is never read.
 
 
 def _merge(old: Mapping[str, Any], new: Mapping[str, Any]) -> Flags:
@@ -122,4 +126,5 @@ def sort(
     _swapped(kept) if ranking else kept,
     effective | visitor if scoring and not has_subject else kept,
     _without(typed, set(_settings.PASSING) - {"chunk_size"}),
+    ranking and "cases" in effective and effective.get("dataset") == effective["cases"],
   )

@@ -16,7 +16,8 @@ MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
 UNFINISHED = "stages/unfinished"
-ENTIRE = ":entire"  # Marks a source that was trained on with no fifth held out.
+# These mark a source that was trained on with no fifth held out, or without this one.
+ENTIRE, WITHOUT = ":entire", ":without:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Job:
     if trained:
       dataset = self.inputs.dataset
       sources.append(dataset.train.source)
-      sources += [dataset.train.source + ENTIRE] if dataset.whole is None else []
+      part = ENTIRE if dataset.whole is None else WITHOUT + dataset.fifth
+      sources.append(dataset.train.source + part)
     models.save(model, self.path(f"models/{name}"), trained_on=sources)
     self._models[name] = model

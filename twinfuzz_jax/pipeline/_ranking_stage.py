@@ -75,7 +75,7 @@ def _rank(job: Job, split: str | None) -> dict[str, Any]:
   pool = selection.Pool(
     ranked.with_labels(None),
     box or job.model(job.subject),
-    train=None if s.dataset == s.cases else inputs.stored_split("train"),
+    train=None if inputs.cases_only else inputs.stored_split("train"),
     budget=inputs.budget,
     seed=s.seed,
     chunk_size=s.chunk_size,
@@ -159,7 +159,7 @@ def add_ranking(job: Job) -> None:
   }
   names = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
   key = job.facts.key(*names, **own)
-  if s.dataset == s.cases:
+  if inputs.cases_only:
     del key["dataset"]
   after = [job.subject, *([] if cases else ["fuzz"])]
   run, title = functools.partial(_rank, job, split), f"Ranking by {s.method}"

@@ -12,7 +12,7 @@ from twinfuzz_jax.store import _workdir
 def _opened(folder: pathlib.Path, version: tuple[int, int]) -> _workdir.Workdir:
   try:
     return _workdir.Workdir.open(folder)
-  except _errors.InputError:  # A damaged one has nothing to give.
+  except _errors.InputError:  # A damaged or newer one has nothing to give.
     return _workdir.Workdir(folder)
 
 

@@ -1,4 +1,4 @@
-"""The stages that score models. Each is kept per model, suite and test split."""
+"""The stages that score models. Each is kept per model, suite, split and size."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from twinfuzz_jax import _files, _progress, attacks, data, evaluation, kernels, 
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _facts
-from twinfuzz_jax.pipeline._job import ENTIRE, GIVEN, MODELS, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline._job import GIVEN, MODELS, VULNERABLE, WITHOUT, Job, Stage
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
 _SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)  # Of eps, for the curve.
@@ -153,7 +153,11 @@ def split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   s, dataset = job.settings, job.inputs.dataset
   paths = [s.model, s.vulnerable, *(each.path for each in scored)]
   learnt = {source for p in paths if p for source in models_load.trained_on(p)}
-  if dataset.test.source + ENTIRE * (dataset.whole is not None) in learnt:
+  source, seen = dataset.test.source, dataset.test.source in learnt
+  if dataset.whole is not None:  # Changed labels hold out another fifth.
+    parts = {each for each in learnt if each.startswith(f"{source}:")}
+    seen = bool(parts - {source + WITHOUT + dataset.fifth})
+  if seen:
     job.inputs.warnings.append(
       "The model was trained on images of this test split, so its scores flatter it."
     )
@@ -178,7 +182,8 @@ def add_scoring(
   split = split_name(job, scored, command)
   suite = ",".join(s.attacks) if s.attacks else s.suite
   every = _facts.of_attacks([*inputs.suite.transfer, *inputs.suite.white_box])
-  tag = f"{'attacks-' + _facts.hashed(every)['sha256'] if s.attacks else suite}-{split}"
+  kind = f"attacks-{_facts.hashed(every)['sha256']}" if s.attacks else suite
+  tag = f"{kind}-{split}-{inputs.attack_size}"
   key = job.facts.key("test_dataset", "eps", "norm", "attack_size")
 
   source = None

@@ -95,6 +95,7 @@ def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -
   results = {
     "format_version": _workdir.FORMAT_VERSION,
     "config": {"sweep": str(file)},
+    "commands": [command for command, _ in cells[0].commands],
     "versions": _results.versions(),
     "cells": [cell.name for cell in cells],
   }

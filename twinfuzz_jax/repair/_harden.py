@@ -1,5 +1,6 @@
 """The closed loop: fuzzing the live model inside training."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -53,12 +54,20 @@ class Progress(NamedTuple):
   checks: np.ndarray  # [checks, 4]; NaN where still to come.
 
 
-def default_rate(
-  hardener: _hardeners.Hardener, classifier: models.Classifier, steps: float
-) -> float:
-  """An import has more to lose, and gets a quarter."""
-  rate = hardener.learning_rate / math.sqrt(max(steps / 1000, 1))
-  return float(f"{rate if classifier.source_format == 'builtin' else rate / 4:.2g}")
+def with_defaults(
+  recipe: training.Recipe,
+  hardener: _hardeners.Hardener,
+  classifier: models.Classifier,
+  images: int,
+) -> training.Recipe:
+  """Fills in the batch size and the rate. An import has more to lose: a quarter."""
+  size, rate = recipe.batch_size or BATCH_SIZE, recipe.learning_rate
+  if rate is None:
+    rate = hardener.learning_rate / math.sqrt(
+      max(recipe.epochs * images / size / 1000, 1)
+    )
+    rate = float(f"{rate if classifier.source_format == 'builtin' else rate / 4:.2g}")
+  return dataclasses.replace(recipe, learning_rate=rate, batch_size=size)
 
 
 def _sample(validation: data.Split, classifier: models.Classifier) -> data.Split:
@@ -176,14 +185,12 @@ def harden(
     train: Its labelled training data.
     validation: Images that it is not trained on, which choose the checkpoint.
     budget: The ball that it should withstand.
-    hardener: By default `corpus()`, with longer visits from a Linf eps of 0.2.
+    hardener: By default `corpus(budget)`.
     recipe: By default 35 epochs in batches of 128, at the hardener's rate.
   """
-  hardener = hardener or _hardeners.named("corpus", {}, budget)
-  rate = default_rate(hardener, classifier, EPOCHS * len(train) / BATCH_SIZE)
-  recipe = recipe or training.Recipe(
-    epochs=EPOCHS, batch_size=BATCH_SIZE, learning_rate=rate
-  )
+  hardener = hardener or _hardeners.corpus(budget)
+  recipe = recipe or training.Recipe(epochs=EPOCHS)
+  recipe = with_defaults(recipe, hardener, classifier, len(train))
   with _resume.loop("hardening", classifier) as slot:
     progress = slot.restore(start(classifier, train, hardener))
     for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020

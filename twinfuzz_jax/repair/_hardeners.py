@@ -1,6 +1,7 @@
 """Ways to train on fresh mutants: ours, and the published baselines."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,23 +38,29 @@ class Hardener:
 
 
 def corpus(
+  budget: kernels.Budget,
   *,
   beta: float = 1.5,
-  steps: int = 2,
-  step_size: float = 0.5,
+  steps: int | None = None,
+  step_size: float | None = None,
   ramp: float = 0.1,
-  overshoot: float = 1.15,
+  overshoot: float | None = None,
 ) -> Hardener:
   """Keeps a mutant of each image, and moves it further up LIB at every visit.
 
   Args:
+    budget: The one to harden for. From a Linf eps of 0.2, short visits teach a model
+      to mask its gradients, so the defaults in brackets hold.
     beta: The weight of the entropy in LIB. More favours clean accuracy.
-    steps: The mutations in one visit. One is faster, but at a large eps it teaches
-      the model to mask its gradients.
-    step_size: Of each, as a share of eps.
+    steps: The mutations in one visit; by default 2 (5).
+    step_size: Of each, as a share of eps; by default 0.5 (0.3).
     ramp: As in `Hardener`.
-    overshoot: Likewise.
+    overshoot: Likewise; by default 1.15 (1.3).
   """
+  wide = budget.norm == "linf" and budget.eps >= 0.2
+  steps = (5 if wide else 2) if steps is None else steps
+  step_size = (0.3 if wide else 0.5) if step_size is None else step_size
+  overshoot = (1.3 if wide else 1.15) if overshoot is None else overshoot
 
   def objective(seen: Observation) -> jax.Array:
     return kernels.lib(seen.logits, seen.target, beta)
@@ -100,17 +107,10 @@ def trades(*, steps: int = 10, beta: float = 6.0) -> Hardener:
   return Hardener(mutator, restart=0.02, loss=loss)
 
 
-_FACTORIES: dict[str, Callable[..., Hardener]] = {
-  each.__name__: each for each in (corpus, pgd, fast_fgsm, trades)
-}
-
-
-# In a ball this wide, short visits teach a model to mask its gradients.
-_WIDE_EPS, _WIDE = 0.2, {"steps": 5, "step_size": 0.3, "overshoot": 1.3}
-
-
 def named(name: str, keywords: Mapping[str, Any], budget: kernels.Budget) -> Hardener:
-  if name == "corpus" and budget.norm == "linf" and budget.eps >= _WIDE_EPS:
-    keywords = {**_WIDE, **keywords}
-  factory = _plugins.find("hardener", name, _FACTORIES)
+  factories: dict[str, Callable[..., Hardener]] = {
+    "corpus": functools.partial(corpus, budget),
+    **{each.__name__: each for each in (pgd, fast_fgsm, trades)},
+  }
+  factory = _plugins.find("hardener", name, factories)
   return _plugins.build(Hardener, name, factory, keywords)

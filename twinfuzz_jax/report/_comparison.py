@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from twinfuzz_jax.report import _html, _page, _plots, _pooling
+from twinfuzz_jax.report import _html, _page, _plots, _pooling, _runs
 from twinfuzz_jax.report._html import Markup, tag
 from twinfuzz_jax.report._pooling import Estimate, Group
 
@@ -18,7 +18,7 @@ _SCORES = (
   "Transfer accuracy is on attacks frozen on an earlier model. White-box accuracy is "
   "under a fresh attack, and is the robustness figure."
 )
-_PLOTTED = (_pooling.CLEAN, _pooling.WHITE_BOX, "Origins broken", "RAUC")
+_PLOTTED = (_runs.CLEAN, _runs.WHITE_BOX, "Origins broken", "RAUC")
 _LATEX = {
   **{c: f"\\{c}" for c in "#$%&_{}"},
   **{c: f"{{{c}}}" for c in "[*"},  # After a row's end, they would be its options.
@@ -41,13 +41,13 @@ class _Table(NamedTuple):
 
 
 def _scale(measure: str) -> int:
-  return 1 if _pooling.is_count(measure) else 100
+  return 1 if _runs.is_count(measure) else 100
 
 
 def _cell(measure: str, found: Estimate | None, sign: str) -> str:
   if found is None:
     return ""
-  digits = 0 if _pooling.is_count(measure) and "Seconds" not in measure else 1
+  digits = 0 if _runs.is_count(measure) and "Seconds" not in measure else 1
   mean = f"{_scale(measure) * found.mean:{sign}z,.{digits}f}"
   if found.reach is None:
     return mean
@@ -56,7 +56,7 @@ def _cell(measure: str, found: Estimate | None, sign: str) -> str:
 
 def _measures(table: _pooling.Table) -> list[str]:
   names = dict.fromkeys(name for column in table.values() for name in column)
-  first = (_pooling.CLEAN, _pooling.TRANSFER, _pooling.WHITE_BOX, "")
+  first = (_runs.CLEAN, _runs.TRANSFER, _runs.WHITE_BOX, "")
   return sorted(names, key=lambda name: [name.startswith(p) for p in first].index(True))
 
 
@@ -133,7 +133,7 @@ def plots(groups: Sequence[Group]) -> Plots:
     return _plots.intervals(points, measure + ", %" * (scale > 1))
 
   def plotted(measure: str) -> bool:
-    return measure in _PLOTTED or measure.startswith(_pooling.TRANSFER)
+    return measure in _PLOTTED or measure.startswith(_runs.TRANSFER)
 
   return [
     {m: plot(g.means, m) for m in filter(plotted, _measures(g.means))} for g in groups
@@ -149,7 +149,7 @@ def files(drawn: Plots) -> Mapping[str, str]:
   }
 
 
-def page(groups: Sequence[Group], drawn: Plots, runs: Sequence[_pooling.Run]) -> str:
+def page(groups: Sequence[Group], drawn: Plots, runs: Sequence[_runs.Run]) -> str:
   def cell(text: str) -> Any:
     mean, sign, reach = text.partition(" \N{PLUS-MINUS SIGN}")
     return [mean, tag("small", sign + reach)] if sign else mean

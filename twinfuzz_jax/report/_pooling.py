@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,72 +10,12 @@ import numpy as np
 from scipy import special
 
 from twinfuzz_jax import _errors
+from twinfuzz_jax.report._runs import Run, Values
 
-Values = dict[str, float]  # By measure.
 BySeed = dict[int, Values]
 
-CLEAN, WHITE_BOX, TRANSFER = "Clean", "White-box", "Transfer"
-_OF_FUZZING = {
-  "cases": "Cases",
-  "faults": "Faults",
-  "origins_broken": "Origins broken",
-  "pairs_confused": "Pairs confused",
-  "mutations": "Mutations",
-  "seconds": "Seconds of fuzzing",
-}
 _MADE_BY_A_METHOD = ("retrained", "hardened", "model")
 _CONTROL = "control"
-
-
-class Run(NamedTuple):
-  """What a comparison needs of one `results.json`."""
-
-  source: str
-  config: dict[str, Any]  # With JSON keywords as `fuzzer_args.beta`.
-  # By model, and under "" the run's own: its values, and what they were measured on.
-  values: dict[str, Values]
-  terms: dict[str, dict[str, Any]]
-
-  @classmethod
-  def of(cls, source: str, results: Mapping[str, Any]) -> "Run":
-    config: dict[str, Any] = {}
-    for name, value in results["config"].items():
-      keys = value.items() if isinstance(value, dict) else ()
-      config |= {f"{name}.{key}": each for key, each in keys}
-      config |= {} if isinstance(value, dict) or value is None else {name: value}
-    data = {"dataset": results["data"]["test_sha256"]}
-    budget = {name: config[name] for name in ("eps", "norm")}
-    values, terms = {"": _own_values(results)}, {"": data | budget}
-    for model, entry in results["models"].items():
-      transfer = {f"{TRANSFER}, {k}": v for k, v in (entry["transfer"] or {}).items()}
-      white_box = {WHITE_BOX: entry["white_box"]["worst_case"]}
-      values[model] = {CLEAN: entry["clean"], **transfer, **white_box}
-      if "cases" in entry and entry["cases"]["size"]:
-        values[model]["On the cases"] = entry["cases"]["accuracy"]
-      terms[model] = terms[""] | {
-        "test_size": entry["sizes"]["clean"],
-        "suite": entry["suite"],
-        "attack_args": zlib.crc32(
-          json.dumps(entry["attacks"], sort_keys=True).encode()
-        ),
-        "attack_size": entry["sizes"]["white_box"],
-      }
-    return cls(source, config, values, terms)
-
-
-def _own_values(results: Mapping[str, Any]) -> Values:
-  fuzz, found = results["fuzz"] or {}, (results["ranking"] or {}).get("metrics")
-  values = {title: fuzz[key] for key, title in _OF_FUZZING.items() if key in fuzz}
-  for name, shares in fuzz.get("coverage", {}).items():
-    values[f"Coverage, {name}"] = shares["cases"]
-  if found:
-    values["Fault share"] = found["fault_share"]
-    values |= {k.upper(): found["ranking"][k] for k in ("rauc", "apfd")}
-  return {name: value for name, value in values.items() if value is not None}
-
-
-def is_count(measure: str) -> bool:
-  return measure in _OF_FUZZING.values()
 
 
 class Estimate(NamedTuple):

@@ -49,8 +49,9 @@ class Pool:
       raise _errors.InputError("This method needs training images. Pass `train`.")
     return self.train
 
-  def predict(self, images: data.Split) -> np.ndarray:
+  def predict(self, images: data.Split | np.ndarray) -> np.ndarray:
     """The model's classes, whichever kind it is."""
+    images = images if isinstance(images, data.Split) else data.from_arrays(images)
     if isinstance(self.model, BlackBox):
       return self.model.predict(images)
     return evaluation.predict(self.model, images, chunk_size=self.chunk_size)

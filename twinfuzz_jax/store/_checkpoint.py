@@ -72,6 +72,8 @@ def read(folder: pathlib.Path) -> dict[str, np.ndarray] | None:
   for path in reversed(_numbered(folder)):
     try:
       return _read(path)
+    except _files.NewerFormatError:
+      raise
     except Exception:  # Orbax has no one type for a damaged file.
       _progress.log.warning(
         "The checkpoint %s is damaged. The work since the one before it is redone.",

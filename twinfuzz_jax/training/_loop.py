@@ -67,7 +67,7 @@ def follow(
         raise DivergedError(
           f"The loss or the weights stopped being finite in epoch "
           f"{state.done // schedule.per_epoch + 1}. The likely cause is too high a "
-          f"--{flag} ({schedule.recipe.learning_rate:g}).",
+          f"--{flag} ({schedule.rate:g}).",
           on_device(good),
         )
       good, state = state.classifier, new  # Those weights have given a finite loss.
@@ -78,7 +78,7 @@ def follow(
 
 
 def ends_epoch(state: _steps.State, count: int, recipe: Recipe) -> bool:
-  return state.done % math.ceil(count / recipe.batch_size) == 0
+  return state.done % math.ceil(count / _schedule.batch_size_of(recipe)) == 0
 
 
 def on_device(classifier: models.Classifier) -> models.Classifier:

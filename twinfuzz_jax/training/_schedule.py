@@ -18,19 +18,28 @@ class Recipe:
   """How to train: Adam, its rate rising for a twentieth of the steps, then a cosine."""
 
   epochs: int = 10
-  learning_rate: float = 2e-3
-  batch_size: int = 64
+  # By default 2e-3, and 2e-4 for an imported model; in `harden`, the hardener's.
+  learning_rate: float | None = None
+  batch_size: int | None = None  # By default 64; in `harden`, 128.
   augment: Sequence[str] = ()  # Any of "crop" and "flip".
   seed: int = 0
   chunk_size: int | None = None  # Ignored with BatchNorm, whose batch is never split.
 
   def __post_init__(self) -> None:
     _errors.check_number("epochs", self.epochs, 0, whole=True)
-    _errors.check_number("learning_rate", self.learning_rate, 0)
-    _errors.check_number("batch_size", self.batch_size, 1, whole=True)
-    if self.chunk_size is not None:
-      _errors.check_number("chunk_size", self.chunk_size, 1, whole=True)
+    for name, least in (("learning_rate", 0), ("batch_size", 1), ("chunk_size", 1)):
+      if (value := getattr(self, name)) is not None:
+        _errors.check_number(name, value, least, whole=bool(least))
     _augment.check(self.augment)
+
+
+def rate_of(recipe: Recipe, classifier: models.Classifier) -> float:
+  default = 2e-3 if classifier.source_format == "builtin" else 2e-4
+  return default if recipe.learning_rate is None else recipe.learning_rate
+
+
+def batch_size_of(recipe: Recipe) -> int:
+  return recipe.batch_size or 64
 
 
 class Call(NamedTuple):
@@ -51,7 +60,8 @@ class Schedule:
     if not count:
       raise _errors.InputError("There are no images to train on.")
     self.recipe, self._count = recipe, count
-    self._size = min(recipe.batch_size, count)
+    self._size = min(batch_size_of(recipe), count)
+    self.rate = rate_of(recipe, classifier)
     self.per_epoch = math.ceil(count / self._size)
     self.total = recipe.epochs * self.per_epoch
     cost = max(classifier.multiply_adds, 100 * math.prod(classifier.input_shape))
@@ -60,7 +70,7 @@ class Schedule:
   def _rates(self, numbers: np.ndarray) -> np.ndarray:
     warm_up = np.minimum((numbers + 1) / max(self.total / 20, 1), 1)
     decay = (1 + np.cos(np.pi * numbers / self.total)) / 2
-    return (self.recipe.learning_rate * warm_up * decay).astype(np.float32)
+    return (self.rate * warm_up * decay).astype(np.float32)
 
   def calls(self, done: int) -> Iterator[Call]:
     """The calls after the first `done` steps."""

@@ -1,0 +1,66 @@
+"""What makes a stage the same as an earlier one, and which inputs it trusts."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from commands import results, twinfuzz
+
+from twinfuzz_jax import InputError, models
+
+FAST = ("--attacks=fgsm", "--attack_size=20")
+
+
+@pytest.fixture
+def lone(twins, sample, tmp_path, monkeypatch):
+  """A trained model, and one split that is also a file of cases."""
+  monkeypatch.chdir(tmp_path)
+  models.save(twins[0], "model")
+  part = sample.test[:100]
+  np.savez("set.npz", images=part.images, labels=part.labels)
+  return "--model=model", "--dataset=set.npz"
+
+
+def test_cases_that_are_the_data_keep_their_labels(lone, twins, sample):
+  twinfuzz("evaluate", *lone, "--cases=set.npz", *FAST, "--workdir=w")
+  right = twins[0](sample.test.images[:100]).argmax(1) == sample.test.labels[:100]
+  assert results("w")["models"]["model"]["clean"] == pytest.approx(right.mean())
+  twinfuzz("evaluate", "--workdir=w", "--attacks=fgsm", "--attack_size=10")
+  assert [e["sizes"]["white_box"] for e in results("w")["evaluations"]] == [20, 10]
+
+
+@pytest.mark.slow
+def test_a_selection_is_told_by_its_kind_of_size_and_its_budget(lone, sample):
+  np.savez("cases.npz", images=sample.train.images[:9], labels=sample.train.labels[:9])
+  flags = ("retrain", *lone, "--cases=cases.npz", "--retrain_epochs=1", "--workdir=w")
+  twinfuzz(*flags, "--select_size=1")
+  assert "is 1.0 but was 1" in twinfuzz(*flags, "--select_size=1.0", code=2).err
+  assert "--eps is 0.2" in twinfuzz(*flags, "--eps=0.2", code=2).err
+
+
+@pytest.mark.slow
+def test_a_corrected_label_moves_the_held_out_fifth_and_is_warned_of(lone):
+  twinfuzz("retrain", *lone, "--cases=none", "--retrain_epochs=1", "--workdir=w")
+  score = ("evaluate", "--model=w/models/control", "--dataset=set.npz", *FAST)
+  assert "flatter" not in twinfuzz(*score, "--workdir=same").err
+  arrays = dict(np.load("set.npz"))
+  arrays["labels"][arrays["labels"].argmin()] = 9
+  np.savez("set.npz", **arrays)
+  assert "flatter" in twinfuzz(*score, "--workdir=moved").err
+
+
+def test_cases_in_another_class_order_are_refused(lone):
+  flags = ("--fuzzer=none", "--seed_attack=none", "--num_cases=16")
+  twinfuzz("fuzz", *lone, *flags, "--workdir=w")
+  arrays = dict(np.load("w/cases.npz"))
+  np.savez("other.npz", **arrays | {"labels": 9 - arrays["labels"]})
+  assert "another order" in twinfuzz("retrain", *lone, "--cases=other.npz", code=2).err
+
+
+def test_saving_never_replaces_another_tools_model(lone, twins, tmp_path):
+  shutil.copytree("model", "theirs")
+  (tmp_path / "theirs/model.json").write_text(json.dumps({"format": "layers-model"}))
+  with pytest.raises(InputError, match="is not a model"):
+    models.save(twins[1], "theirs")
+  models.save(twins[1], "model")

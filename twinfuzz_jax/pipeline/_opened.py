@@ -1,0 +1,254 @@
+"""The data, models, budget and cases that the settings name, opened once."""
+
+import functools
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from twinfuzz_jax import (
+  _errors,
+  data,
+  evaluation,
+  kernels,
+  models,
+)
+from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.data import _formats
+from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.store import _cases
+
+_VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
+
+
+def is_numbered(class_names: tuple[str, ...]) -> bool:
+  return class_names == tuple(map(str, range(len(class_names))))
+
+
+class Opened:
+  """Each property opens and checks one input when first read. Nothing is written."""
+
+  def __init__(self, settings: _settings.Settings, cases_only: bool = False) -> None:
+    self.cases_only = cases_only  # They stand in for data that is never read.
+    self.settings = s = settings
+    self.warnings: list[str] = []
+    # The twins are trained here, from fresh weights or from a pretrained body.
+    self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
+    if s.vulnerable and self.trains_twins:
+      raise _errors.InputError(
+        "With --vulnerable, --model must be the trained resistant twin. For a lone "
+        "trained model, give it as --model."
+      )
+    if s.black_box and (s.model not in models.ARCHITECTURES or s.vulnerable):
+      raise _errors.InputError("--black_box stands in place of --model. Give only one.")
+    if s.fine_tune and s.model in models.ARCHITECTURES:
+      raise _errors.InputError("--fine_tune needs a trained --model, such as hf:NAME.")
+    if s.norm == "l2" and s.eps is None:
+      raise _errors.InputError("--norm=l2 has no default budget. Give --eps.")
+    if s.norm == "linf" and (s.eps or 0) > 1:
+      raise _errors.InputError(
+        f"--eps={s.eps:g} is more than the whole pixel range, [0, 1]. For {s.eps:g} "
+        f"grey levels, write --eps={s.eps:g}/255."
+      )
+
+  def open_model(self, name: str, s: _settings.Settings) -> models.Classifier:
+    """A trained model, with the preprocessing that `s` gives."""
+    hint = (*s.image_size, 3)[:3] if s.image_size else None
+    if not _formats.holds_pictures(self.settings.dataset):
+      hint = self._arrays.train.image_shape
+    return models.load(
+      name,
+      input_shape=hint,
+      mean=s.mean,
+      std=s.std,
+      resize=s.resize,
+      definition=s.definition,
+    )
+
+  def _load_data(self, model: models.Classifier | None) -> data.Dataset:
+    s, size = self.settings, self.settings.image_size or []
+    if self.cases_only:
+      bare = _cases.read(pathlib.Path(s.cases)).split.with_labels(None)
+      return data.Dataset(bare, bare, ())
+    resize = model.resize if model else data.Resize(s.resize or "crop")
+    if model and _formats.holds_pictures(s.dataset):
+      size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
+    return data.load(
+      s.dataset,
+      s.test_dataset,
+      train_size=s.train_size,
+      test_size=s.test_size,
+      layout=s.layout,
+      image_size=(size[0], size[1]) if size else None,
+      channels=size[2] if len(size) == 3 else None,
+      resize=resize,
+      class_names=s.class_names,
+      model_classes=model.class_names if model and not s.fine_tune else None,
+      test_domain=s.test_domain,
+    )
+
+  @functools.cached_property
+  def _arrays(self) -> data.Dataset:
+    return self._load_data(None)
+
+  @functools.cached_property
+  def _opened(self) -> models.Classifier | None:
+    name = self.settings.model
+    return (
+      None if name in models.ARCHITECTURES else self.open_model(name, self.settings)
+    )
+
+  @functools.cached_property
+  def dataset(self) -> data.Dataset:
+    """As stored: without labels if it has none."""
+    if self._opened and (
+      _formats.holds_pictures(self.settings.dataset)
+      or not is_numbered(self._opened.class_names)
+    ):
+      return self._load_data(self._opened)
+    return self._arrays
+
+  @property
+  def labelled(self) -> bool:
+    return self.dataset.train.labels is not None
+
+  @functools.cached_property
+  def model(self) -> models.Classifier:
+    """The user's trained model; or, if the twins are trained here, their start."""
+    s, shape = self.settings, self.dataset.train.image_shape
+    if not self.trains_twins:
+      assert self._opened
+      return self.fit(self._opened)
+    if not self.labelled:
+      raise _errors.InputError(
+        f"{s.dataset} has no labels, so no model can be trained on it. Add labels, or "
+        "give a trained --model, whose predictions then stand in."
+      )
+    names = self.dataset.class_names
+    if self._opened:
+      return models.with_new_classes(
+        self._opened, names, seed=s.seed, input_shape=shape
+      )
+    if s.mean or s.std:
+      raise _errors.InputError(
+        f"--mean and --std describe an imported model, but {s.model} is trained here. "
+        "Leave them out."
+      )
+    fresh = models.create(s.model, shape, names, seed=s.seed)
+    return fresh.replace(resize=data.Resize(s.resize or "crop"))
+
+  @property
+  def class_names(self) -> tuple[str, ...]:
+    if not self.settings.black_box:
+      return self.model.class_names
+    if not self.dataset.class_names:
+      raise _errors.InputError(
+        f"{self.settings.dataset} has no labels, so the black box's classes are not "
+        "known. List them in --class_names."
+      )
+    return self.dataset.class_names
+
+  @functools.cached_property
+  def vulnerable(self) -> models.Classifier | None:
+    """The user's weaker twin."""
+    if not self.settings.vulnerable:
+      return None
+    twin = self.fit(self.open_model(self.settings.vulnerable, self.settings))
+    if twin.num_classes != self.model.num_classes:
+      raise _errors.InputError(
+        f"--vulnerable has {twin.num_classes} classes and --model has "
+        f"{self.model.num_classes}. Twins must share their classes."
+      )
+    return twin
+
+  def fit(self, model: models.Classifier) -> models.Classifier:
+    """Checks a trained model against the data, and gives it the data's class names."""
+    shape, names = self.dataset.train.image_shape, self.dataset.class_names
+    if model.input_shape != shape:
+      raise _errors.InputError(
+        f"The model takes images of shape {model.input_shape}, but the data's are "
+        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to "
+        "convert them, or --layout if their channels come first."
+      )
+    counts = f"The model has {model.num_classes} classes and the data {len(names)}"
+    if names and len(names) != model.num_classes:
+      if len(names) > model.num_classes or not is_numbered(names):
+        raise _errors.InputError(
+          f"{counts}, so labels would be out of range or mismatched. List all the "
+          "model's classes in order with --class_names, or use --fine_tune to train "
+          "it on the data's classes."
+        )
+      self.warnings.append(f"{counts}; label k is taken to mean its output k.")
+    own = model.class_names
+    if own != names and set(own) == set(names) and not self.settings.class_names:
+      raise _errors.InputError(
+        f"A model orders its classes as {', '.join(own[:5])}, ... and the labels here "
+        f"are {', '.join(names[:5])}, ... Score it in a --workdir of its own, or give "
+        "the true order with --class_names."
+      )
+    return model if is_numbered(names) else model.replace(class_names=names)
+
+  def _with_labels(self, split: data.Split) -> data.Split:
+    if split.labels is not None:
+      return split
+    size = self.settings.chunk_size
+    return split.with_labels(evaluation.predict(self.model, split, chunk_size=size))
+
+  @functools.cached_property
+  def _parts(self) -> tuple[data.Split, data.Split]:
+    train = self.dataset.train
+    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / max(len(train), 1)))
+
+  @property
+  def validation(self) -> data.Split:
+    """Set aside for whatever is chosen on data; never trained on or fuzzed."""
+    return self._parts[1]
+
+  def stored_split(self, name: str) -> data.Split:
+    """ "train", "validation", "test" or "whole", without labels if it has none."""
+    own = dict(zip(("train", "validation"), self._parts, strict=True))
+    return own[name] if name in own else getattr(self.dataset, name)
+
+  @functools.cached_property
+  def split(self) -> Any:
+    """Like `stored_split`, with the subject's predictions for missing labels."""
+    return functools.cache(lambda name: self._with_labels(self.stored_split(name)))
+
+  @functools.cached_property
+  def budget(self) -> kernels.Budget:
+    if self.settings.eps is None:
+      return kernels.Budget.default(self.dataset.train.image_shape)
+    return kernels.Budget(self.settings.eps, self.settings.norm)
+
+  def read_cases(self, path: str | pathlib.Path, *needed: str) -> _cases.StoredCases:
+    cases = _cases.read(pathlib.Path(path), *needed)
+    labels = np.zeros(0) if cases.split.labels is None else cases.split.labels
+    # A black box is known only through the data.
+    like = (self.dataset.train.image_shape, len(self.class_names))
+    try:
+      _driver.check_like(*like, cases.split.image_shape, labels)
+    except _errors.InputError as error:
+      raise _errors.InputError(f"{path} does not fit the model. {error}") from error
+    return cases
+
+  @functools.cached_property
+  def cases(self) -> _cases.StoredCases:
+    cases = self.read_cases(self.settings.cases, "labels")
+    if cases.origin_hashes is not None and self.labelled:
+      self._check_class_order(cases)
+    return cases
+
+  def _check_class_order(self, cases: _cases.StoredCases) -> None:
+    """A file of cases holds no class names, but its origins show their order."""
+    for split in (self.dataset.train, self.dataset.test):
+      rows = cases.rows_in(split)
+      ours, theirs = split.require_labels()[rows], cases.split.require_labels()
+      if np.count_nonzero((ours != theirs)[rows >= 0]) > len(rows) / 2:
+        raise _errors.InputError(
+          f"Most labels of {cases.path} are not those of their origins here, so its "
+          "classes are in another order. Fuzz again with this model and --class_names."
+        )
+
+  @functools.cached_property
+  def seed_cases(self) -> _cases.StoredCases:
+    return self.read_cases(self.settings.seed_cases, "origins")
