@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -281,7 +282,12 @@ class Campaign:
     }
     numbers = (np.uint32(self._options.seed), np.uint32(self.stats.steps), rows)
     static = (self._fuzzer, self._chunk_size)
-    return (*static, self._context, thresholds, batch, *numbers), places
+    context = dataclasses.replace(self._fixed, run_state=self._context.run_state)
+    return (*static, context, thresholds, batch, *numbers), places
+
+  @functools.cached_property
+  def _fixed(self) -> Context:
+    return _chunks.on_every_device(self._context, self._padded_size)
 
   def _launch(self, parents: _step.Parents) -> _Batch:
     arguments, places = self._arguments(parents)

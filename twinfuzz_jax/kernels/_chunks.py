@@ -47,6 +47,13 @@ def on_every_host(results: PyTree, devices: jax.sharding.Mesh) -> PyTree:
   return jax.lax.with_sharding_constraint(results, jax.NamedSharding(devices, jax.P()))
 
 
+def on_every_device(shared: PyTree, rows: int) -> PyTree:
+  """Copies weights once for batches of so many rows, as each call would otherwise."""
+  if (devices := mesh(rows)).is_multi_process:
+    return shared
+  return jax.device_put(shared, jax.NamedSharding(devices, jax.P()))
+
+
 def by_device(function: Callable[..., jax.Array], rows: jax.Array, *shared: Any) -> Any:
   """`function(rows, *shared)`; under a mesh, each device calls it on its own rows.
 
@@ -174,6 +181,7 @@ def map_blocks(
   `rows` fetches the inputs of one block, so that they need not fit in memory.
   """
   size = max(chunk_size * jax.device_count() * _CHUNKS_PER_BLOCK, 1)
+  shared = on_every_device(shared, size)
 
   def arguments(start: int) -> tuple[Any, np.ndarray]:
     part = slice(start, min(start + size, count))
