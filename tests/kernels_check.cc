@@ -62,6 +62,8 @@ bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
   s.stride_h = Between(1, 3), s.stride_w = Between(1, 3);
   s.rows = (s.height + s.top - Between(1, s.kernel_h)) / s.stride_h + 1;
   s.cols = (s.width + s.left - Between(1, s.kernel_w)) / s.stride_w + 1;
+  if (trial % 3 == 0)  // Rows that slide.
+    s.kernel_w = 3, s.stride_w = s.left = 1, s.cols = s.width = 8 * Between(1, 2);
   const Array x = Random(s.batch * s.image_size());
   const Array g = Random(s.batch * s.output_size());
   const Array w = Random(s.kernel_h * s.span() * s.filters);

@@ -159,6 +159,16 @@ def test_conv_matches_lax(strides, padding, dilation, channels):
   assert_close(derivatives(ours, args), derivatives(theirs, args))
 
 
+def test_a_kernel_three_wide_over_rows_of_eights_matches_lax():
+  rng, shapes = np.random.default_rng(0), ((2, 5, 16, 3), (2, 3, 3, 4))
+  args = [rng.normal(0, 0.4, shape).astype("f") for shape in shapes]
+
+  def theirs(x, w):
+    return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
+
+  assert_close(derivatives(kernels.conv, args), derivatives(theirs, args))
+
+
 def test_gradients_in_a_loop_keep_the_fast_layout():
   def loop(x, w):
     dilated = functools.partial(kernels.conv, dilation=(2, 2))  # Never native.

@@ -14,6 +14,7 @@ from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks, _losses
 
 MISCLASSIFIED = "correct_only"
+_BLOCK = 256
 _TABLES = (
   "images",
   "rows",
@@ -52,6 +53,7 @@ class Seeds:
   ) -> None:
     self._fuzzer, self._context, self._options = fuzzer, context, options
     self._starts, self._attacks = starts, seed_attack if starts is None else ()
+    self._are_clean = starts is None and not seed_attack
     self.removed: collections.Counter[str] = collections.Counter()
     self.candidates = self.count = self._next = 0
     self.thresholds = {
@@ -103,12 +105,17 @@ class Seeds:
       [self.candidates, self._next, self.removed, self.thresholds]
     )
     tables = {name: getattr(self, name)[: self.count] for name in _TABLES}
+    if self._are_clean:  # They are most of the state, and the data has them.
+      tables["images"] = self.images[:0]
     return {**tables, "unused": self._unused, "counts": counts}
 
   def restore(self, state: dict[str, np.ndarray]) -> None:
     self.count, self._unused = len(state["rows"]), state["unused"]
     for name in _TABLES:
-      getattr(self, name)[: self.count] = state[name]
+      getattr(self, name)[: len(state[name])] = state[name]
+    for start in range(len(state["images"]), self.count, _BLOCK):
+      part = slice(start, min(start + _BLOCK, self.count))
+      self.images[part] = self.split.take(self.rows[part])
     self.candidates, self._next, removed, self.thresholds = _snapshot.unpack(
       state["counts"]
     )

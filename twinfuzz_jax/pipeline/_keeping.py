@@ -17,9 +17,7 @@ from twinfuzz_jax.store import _checkpoint
 T = TypeVar("T")
 
 _EVERY_SECONDS = 10.0
-_WORK_PER_SAVE = (
-  25  # Saves wait until the work since the last is so many times its cost.
-)
+_WORK_PER_SAVE = 25  # A save waits until the loop's time is so many times all saving's.
 _FIRST_COST = 0.1  # Seconds; a guess.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -40,7 +38,8 @@ def _flat(state: Any) -> dict[str, Any]:
 class _Slot(_resume.Slot):
   def __init__(self, keeper: "Keeper", folder: pathlib.Path) -> None:
     self._keeper, self._folder = keeper, folder
-    self._since, self._cost = time.monotonic(), _FIRST_COST
+    self._began = self._since = time.monotonic()
+    self._spent, self._cost = 0.0, _FIRST_COST  # On all saves, and on the last.
 
   def restore(self, first: T) -> T:
     # Only what an earlier run left, which every process sees alike.
@@ -54,12 +53,14 @@ class _Slot(_resume.Slot):
 
   def offer(self, state: Any, *, milestone: bool = False) -> None:
     now, stop = time.monotonic(), self._keeper.signalled
-    wait = max(0 if milestone else _EVERY_SECONDS, _WORK_PER_SAVE * self._cost)
-    if (stop or now - self._since >= wait) and jax.process_index() == 0:
+    due = milestone or now - self._since >= _EVERY_SECONDS
+    affordable = now - self._began >= _WORK_PER_SAVE * (self._spent + self._cost)
+    if (stop or (due and affordable)) and jax.process_index() == 0:
       leaves = _flat(state() if callable(state) else state)
       arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
       self._cost = time.monotonic() - now + _checkpoint.write(self._folder, arrays)
       self._since = time.monotonic()
+      self._spent += self._since - now
     if stop:
       raise Stopped(stop)
 

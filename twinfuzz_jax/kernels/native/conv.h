@@ -56,7 +56,29 @@ struct Product {
   Offsets rows, ks, outs;
   Panels b;
   bool add;  // To what `out` holds.
+  // If not zero, `rows` come in eights of neighbouring pixels, and `ks` in threes of
+  // kernel columns, this many floats apart: to the right, or if negative to the left.
+  int slide = 0;
 };
+
+// One vector of outputs leaves a load for each product. But under a kernel three wide,
+// each float that is loaded serves three neighbours.
+TWINFUZZ_INLINE void Slide(const Product& p, const float* a, const float* b,
+                           Floats (&sums)[8][1]) {
+  const int64_t step = std::abs(p.slide), next = p.slide * kLanes;
+  for (size_t line = 0; line < p.ks.size(); line += 3 * step) {
+    const int64_t leftmost = line + (p.slide < 0 ? 2 * step : 0);
+    for (int64_t c = 0; c < step; ++c) {
+      const float *x = a + p.ks[leftmost] + c, *w = b + (leftmost + c) * kLanes;
+      const Floats taps[3] = {At(w), At(w + next), At(w + 2 * next)};
+      TWINFUZZ_UNROLL for (int t = 0; t < 10; ++t) {
+        const float value = x[t * step];
+        TWINFUZZ_UNROLL for (int j = 0; j < 3; ++j)
+          if (t >= j && t - j < 8) sums[t - j][0] += value * taps[j];
+      }
+    }
+  }
+}
 
 template <int kWide>
 TWINFUZZ_TARGET void MultiplyPanel(Product& p, const float* a, int col, float* out) {
@@ -69,7 +91,11 @@ TWINFUZZ_TARGET void MultiplyPanel(Product& p, const float* a, int col, float* o
       rows[i] = a + p.rows[std::min(first + i, count - 1)];
     Floats sums[kRows][kWide] = {};
     const float* b = p.b.Panel(col);
-    for (const int64_t k : p.ks) {
+    const bool slides = kWide == 1 && p.slide;
+    if constexpr (kWide == 1)
+      if (slides) Slide(p, rows[0], b, sums);
+    for (size_t at = 0; at < (slides ? 0 : p.ks.size()); ++at) {
+      const int64_t k = p.ks[at];
       TWINFUZZ_UNROLL for (int i = 0; i < kRows; ++i)
         TWINFUZZ_UNROLL for (int v = 0; v < kWide; ++v)
           sums[i][v] += rows[i][k] * At(b + v * kLanes);
@@ -112,6 +138,7 @@ TWINFUZZ_TARGET inline void Output(Shape s, const float* x, const float* w, floa
   Product p = {Pixels(s, canvas, s.rows), Taps(s, canvas),
                Grid(1, 0, s.rows * s.cols, s.filters), {taps, s.filters}, false};
   p.b.Set(0, taps, w, s.filters, 1);
+  if (s.kernel_w == 3 && s.stride_w == 1 && s.cols % 8 == 0) p.slide = s.channels;
   for (int64_t n = 0; n < s.batch; ++n) {
     canvas.Load(x + n * s.image_size());
     Multiply(p, canvas.data(), y + n * s.output_size());
@@ -176,6 +203,7 @@ TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y, float
           for (int f = 0; f < s.filters; ++f) p.ks.push_back(f - u * pitch - v * s.filters);
         }
       }
+      if (s.kernel_w == 3 && s.stride_w == 1 && s.width % 8 == 0) p.slide = -s.filters;
       products.push_back(std::move(p));
     }
   }
