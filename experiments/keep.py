@@ -1,17 +1,93 @@
-"""Copies a work directory's results to experiments/results, without local paths.
+"""Keeps the results of a work directory or a sweep, without local paths.
 
-python experiments/keep.py runs/NAME
+python -m experiments.keep runs/NAME
+
+A sweep's finished cells join those that are kept already, in a file that `twinfuzz
+compare` reads.
 """
 
 import json
 import os
 import pathlib
 import sys
+from collections.abc import Iterable
+from typing import Any
 
-workdir = pathlib.Path(sys.argv[1])
-text = (workdir / "results.json").read_text().replace(os.getcwd() + os.sep, "")
-results = json.loads(text)
-del results["evaluations"], results["data"]["class_names"]
-target = pathlib.Path(__file__).with_name("results") / f"{workdir.name}.json"
-lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
-target.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+from twinfuzz_jax import evaluation
+from twinfuzz_jax.pipeline import _compare, _results, _settings
+from twinfuzz_jax.report import _runs
+from twinfuzz_jax.report._runs import Run
+
+RESULTS = pathlib.Path(__file__).with_name("results")
+_ALWAYS = ("dataset", "model", "norm", "seed", "fuzzer", "select", "method")
+
+
+def _portable(value: Any) -> Any:
+  text = json.dumps(value).replace(os.getcwd() + os.sep, "")
+  return json.loads(text, parse_float=lambda digits: float(f"{float(digits):.6g}"))
+
+
+def _write(file: pathlib.Path, head: dict, runs: Iterable[str] | None = None) -> None:
+  lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
+  if runs is not None:
+    lines.append(' "runs": [\n' + ",\n".join(runs) + "\n ]")
+  file.parent.mkdir(exist_ok=True)
+  file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def cells(sweep: str) -> list[Run]:
+  """The finished ones under runs/."""
+  folder = pathlib.Path("runs", sweep)
+  return list(_compare.read(folder)) if folder.exists() else []
+
+
+def values(scores: evaluation.Scores) -> dict[str, float]:
+  transfer = {f"{_runs.TRANSFER}, {k}": v.value for k, v in scores.transfer.items()}
+  clean, white_box = scores.clean.value, scores.white_box.value
+  return {_runs.CLEAN: clean, **transfer, _runs.WHITE_BOX: white_box}
+
+
+def row(config: dict, label: str, found: dict[str, float], terms: dict) -> Run:
+  """One seed of a column that a script has measured."""
+  own = {name: config[name] for name in ("dataset", "model", "eps", "norm", "seed")}
+  source = (
+    f"{pathlib.Path(own['dataset']).name},{own['model']},seed={own['seed']},{label}"
+  )
+  found = {name: float(value) for name, value in found.items()}
+  return Run(source, own | {"label": label}, {"": found}, {"": terms})
+
+
+def kept(study: str) -> list[Run]:
+  file = RESULTS / "studies" / f"{study}.json"
+  return list(_compare.read(file)) if file.exists() else []
+
+
+def add(study: str, runs: Iterable[Run]) -> None:
+  """A run replaces any of the same source. Flags at their defaults are left out."""
+  every = {run.source: run for run in kept(study)}
+  for run in runs:
+    config = {
+      name: value
+      for name, value in run.config.items()
+      if name in _ALWAYS
+      or name not in _settings.FLAGS
+      or value != _settings.FLAGS[name].default
+    }
+    run = Run(*_portable(run._replace(config=config)))
+    every[run.source] = run
+  head = {"format_version": 1, "versions": _results.versions()}
+  lines = (json.dumps(run._asdict(), separators=(",", ":")) for run in every.values())
+  _write(RESULTS / "studies" / f"{study}.json", head, lines)
+
+
+def main(folder: pathlib.Path) -> None:
+  results = json.loads((folder / "results.json").read_text())
+  if "cells" in results:
+    add(folder.name, _compare.read(folder))
+  else:
+    del results["evaluations"], results["data"]["class_names"]
+    _write(RESULTS / f"{folder.name}.json", _portable(results))
+
+
+if __name__ == "__main__":
+  main(pathlib.Path(sys.argv[1]))

@@ -8,5 +8,5 @@ for seed in ${*:-0 1 2}; do
   workdir="runs/$name-$seed"
   twinfuzz "$command" --flagfile="experiments/$name.cfg" --seed="$seed" --workdir="$workdir"
   twinfuzz evaluate --workdir="$workdir" --model="$workdir/models/hardened"
-  python experiments/keep.py "$workdir"
+  python -m experiments.keep "$workdir"
 done

@@ -8,5 +8,5 @@ for fuzzer in none noise; do
   twinfuzz run --from="runs/$name-twinfuzz" --workdir="runs/$name-$fuzzer" --fuzzer=$fuzzer
 done
 for fuzzer in twinfuzz none noise; do
-  python experiments/keep.py "runs/$name-$fuzzer"
+  python -m experiments.keep "runs/$name-$fuzzer"
 done

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 import time
 
@@ -177,3 +178,12 @@ def test_resuming_does_not_hasten_giving_up(twins, sample):
   second.restore(jax.tree.map(np.array, first.state()))
   list(steps), list(second)
   assert second.stats.steps == first.stats.steps == 10
+
+
+def test_a_checkpoint_with_no_room_leaves_the_last_one(tmp_path, monkeypatch):
+  _checkpoint.write(tmp_path, {"a": np.zeros(3)})
+  usage = shutil.disk_usage(tmp_path)._replace(free=2**21)
+  monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+  with pytest.raises(OSError, match="No space"):
+    _checkpoint.write(tmp_path, {"a": np.ones(2**18)})
+  assert os.listdir(tmp_path) == ["0"]

@@ -3,6 +3,7 @@
 import errno
 import os
 import pathlib
+import shutil
 import time
 import zlib
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from twinfuzz_jax import _files, _progress
 
 FORMAT_VERSION = 1
 _INDEX, _ARRAYS = "index.json", "arrays"
+_SPARE_BYTES = 2**20
 
 
 def _orbax() -> Any:
@@ -45,11 +47,15 @@ def write(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
   ]
   with _files.atomic(folder / str(int(earlier[-1].name) + 1 if earlier else 0)) as new:
     _files.write_json(new / _INDEX, {"format_version": FORMAT_VERSION, "arrays": index})
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    # Orbax would bury the message under its threads' tracebacks.
+    if shutil.disk_usage(new).free < sum(b.size for b in raw) + _SPARE_BYTES:
+      raise full
     try:
       orbax.save(new / _ARRAYS, {str(i): b for i, b in enumerate(raw) if b.size})
     except Exception as error:
       if os.strerror(errno.ENOSPC) in f"{error} {error.__cause__}":
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        raise full from error
       raise
   for old in earlier[:-1]:
     _files.remove(old)
