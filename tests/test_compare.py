@@ -156,3 +156,10 @@ def test_a_rankings_fault_detection_is_that_of_its_first_tenth(run, tmp_path):
   ranked = results(folder) | {"ranking": {"metrics": metrics}}
   (folder / "results.json").write_text(json.dumps(ranked))
   assert "| 75.0 |" in compare(tmp_path, folder)[0].split("FDR")[1].splitlines()[0]
+
+
+def test_latex_splits_a_wide_table_and_loses_no_column(run, tmp_path):
+  compare(tmp_path, *(run(label=f"method{i}") for i in range(6)))
+  lines = (tmp_path / "out/compare.tex").read_text().splitlines()
+  assert max(line.count("&") for line in lines) == 4
+  assert all(f"method{i}" in "".join(lines) for i in range(6))

@@ -19,6 +19,7 @@ _SCORES = (
   "under a fresh attack, and is the robustness figure."
 )
 _PLOTTED = (_runs.CLEAN, _runs.WHITE_BOX, "Origins broken", "RAUC")
+_LATEX_COLUMNS = 4
 _LATEX = {
   **{c: f"\\{c}" for c in "#$%&_{}"},
   **{c: f"{{{c}}}" for c in "[*"},  # After a row's end, they would be its options.
@@ -88,6 +89,17 @@ def markdown(groups: Sequence[Group]) -> str:
   return "\n\n".join([*parts, _METHOD]) + "\n"
 
 
+def _page_wide(table: _Table) -> Iterator[_Table]:
+  """A table in parts, since LaTeX lets a wide one run off the page."""
+  for start in range(1, len(table.head), _LATEX_COLUMNS):
+    head, *rows = (
+      [row[0], *row[start : start + _LATEX_COLUMNS]]
+      for row in (table.head, *table.rows)
+    )
+    title = table.title + ", continued" * (start > 1)
+    yield _Table(title, head, [row for row in rows if any(row[1:])])
+
+
 def latex(groups: Sequence[Group]) -> str:
   """Tables to `\\input`. They need no package."""
 
@@ -103,7 +115,7 @@ def latex(groups: Sequence[Group]) -> str:
     return f"{' & '.join(signed)} \\\\"
 
   lines = []
-  for table in (table for group in groups for table in _tables(group)):
+  for table in (part for g in groups for t in _tables(g) for part in _page_wide(t)):
     lines += [r"\begin{table}[htbp]", r"\centering\small"]
     lines.append(rf"\caption{{{text(f'{table.title}. {_METHOD}')}}}")
     lines.append(rf"\begin{{tabular}}{{l{'r' * (len(table.head) - 1)}}}")
