@@ -163,3 +163,7 @@ def test_latex_splits_a_wide_table_and_loses_no_column(run, tmp_path):
   lines = (tmp_path / "out/compare.tex").read_text().splitlines()
   assert max(line.count("&") for line in lines) == 4
   assert all(f"method{i}" in "".join(lines) for i in range(6))
+
+
+def test_a_run_beside_a_labelled_one_is_named_by_its_method(run, tmp_path):
+  assert "| control | a | mine |" in compare(tmp_path, run(), run("b", label="mine"))[0]

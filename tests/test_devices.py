@@ -71,9 +71,12 @@ def test_two_processes_train_as_one_does(beside_one_device):
 @pytest.mark.parametrize("spread", SPREADS)
 def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
   ours, theirs = both = beside_one_device(spread, "run", *RUN, "--coverage=nc,kmnc")
-  # Hardening's signed steps amplify rounding, so its weights are compared below.
-  for name in ("vulnerable", "retrained"):
+  # Signed steps amplify rounding, so what follows the twins is compared by its cases
+  # and scores, and hardening's first steps below.
+  for name in ("vulnerable", "resistant"):
     assert_same_weights(both, name)
+  apart = np.subtract(*(np.load(each / "cases.npz")["images"] for each in both))
+  assert np.mean(np.abs(apart).max((1, 2, 3)) < 1e-3) > 0.95
   for count in ("seeds", "mutations", "faults", "origins_broken"):
     assert outcome(ours)[1][count] == pytest.approx(outcome(theirs)[1][count], rel=0.02)
   for name, shares in results(theirs)["fuzz"]["coverage"].items():

@@ -16,6 +16,7 @@ BySeed = dict[int, Values]
 
 _MADE_BY_A_METHOD = ("retrained", "hardened", "model")
 _CONTROL = "control"
+_METHODS = ("fuzzer", "hardener", "method", "select", "model")
 
 
 class Estimate(NamedTuple):
@@ -56,8 +57,7 @@ def _text(value: Any) -> str:
 
 def _setting(flag: str, config: Mapping[str, Any]) -> str:
   value = _text(config[flag]) if flag in config else "default"
-  plain = flag in ("label", "fuzzer", "hardener", "method", "select", "model")
-  return value if plain else f"{flag}={value}"
+  return value if flag in ("label", *_METHODS) else f"{flag}={value}"
 
 
 def _names(configs: Sequence[Mapping[str, Any]], order: Sequence[str]) -> list[str]:
@@ -74,7 +74,12 @@ def _names(configs: Sequence[Mapping[str, Any]], order: Sequence[str]) -> list[s
       if len({word for _, word, _ in members}) > 1:
         for name, word, is_set in members:
           name += [word] if is_set else []
-  return [", ".join(name) or "default" for name in names]
+  # Beside labelled ones, a run is told apart already, but has no name yet.
+  varied = [f for f in _METHODS if len({config.get(f) for config in configs}) > 1]
+  return [
+    ", ".join(name or [_setting(flag, config) for flag in varied]) or "default"
+    for name, config in zip(names, configs, strict=True)
+  ]
 
 
 def _check_comparable(runs: Sequence[Run]) -> None:
