@@ -401,4 +401,5 @@ def test_only_a_bounded_fuzzer_projects_a_minimal_attacks_seeds(fuzz):
     fuzz(fuzzers.none(bounded=each), budget=kernels.Budget(0.01), **options).cases
     for each in (True, False)
   )
-  assert inside.scores["distance"].max() < 0.011 < np.median(free.scores["distance"])
+  assert inside.scores["distance"].max() < 0.011
+  assert free.scores["distance"].max() > 0.1

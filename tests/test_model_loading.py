@@ -71,7 +71,7 @@ def test_settings_are_applied_stored_and_overridden(plugin, tmp_path):
     ({"std": 0}, "--std must be positive"),
     ({"resize": "strech"}, "Did you mean stretch"),
     ({"class_names": ["a", "b"]}, "3 classes, but 2"),
-    ({"input_shape": (4, 4)}, "height, width, channels"),
+    ({"input_shape": (4, 4)}, "a height, a width and"),
     ({"input_shape": None}, "--image_size"),
   ],
 )
