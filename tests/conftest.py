@@ -1,6 +1,7 @@
 """Two CPU devices, private caches, and a small pair of trained twins."""
 
 import os
+import pathlib
 import shutil
 import tempfile
 
@@ -50,3 +51,11 @@ def compilations():
   jax.monitoring.register_event_duration_secs_listener(listen)
   yield names
   jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+  """Each compiled program maps memory, and Linux allows a process 65,530 maps."""
+  maps = pathlib.Path("/proc/self/maps")
+  if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+    jax.clear_caches()
