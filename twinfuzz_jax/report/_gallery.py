@@ -20,7 +20,7 @@ class Picker:
   """Keeps the first finds of distinct origins: new faults and new class pairs first."""
 
   def __init__(self, split: data.Split) -> None:
-    self._stored = split.stored
+    self._split = split
     self._kept: dict[str, np.ndarray] = {}
 
   def add(self, cases: fuzzing.Cases) -> None:
@@ -45,9 +45,9 @@ class Picker:
     return rows[np.lexsort((repeated, tier[rows]))[:_SIZE]]
 
   def arrays(self) -> dict[str, np.ndarray]:
-    origins, files = self._kept["origins"], self._stored.names
+    origins, files = self._kept["origins"], self._split.stored.names
     sources = [f"image {i}" if files is None else files[i] for i in origins]
-    clean = data.Split(self._stored, origins, None).images
+    clean = self._split.at_stored(origins).images
     return self._kept | {"clean": clean, "sources": np.array(sources, str)}
 
 
