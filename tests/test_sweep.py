@@ -7,6 +7,7 @@ import pytest
 from commands import BRIEF, FEW, SMALL, outcome, results, snapshot, twinfuzz
 
 from twinfuzz_jax.cli import _flags
+from twinfuzz_jax.fuzzing import _seeds
 from twinfuzz_jax.pipeline import _grid, _keeping
 
 EXPERIMENTS = pathlib.Path(__file__).parents[1] / "experiments"
@@ -120,6 +121,32 @@ def test_a_sweep_shares_stages_passes_a_failure_and_resumes(tmp_path, monkeypatc
     "belongs to something else"
     in twinfuzz(*flags[:2], f"--workdir={alone}", code=2).err
   )
+
+
+def test_cells_share_candidates_only_if_they_would_craft_the_same(
+  tmp_path, monkeypatch
+):
+  text = """
+  commands = ["fuzz"]
+  flags = { flagfile = "base.cfg", fuzzer = "none", seed_attack = "pgd" }
+  grid.variant = [
+    { label = "first", num_cases = 64, batch_size = 32 },
+    { label = "same", num_cases = 96, batch_size = 16 },
+    { label = "other", num_cases = 64, batch_size = 32, attack_args.steps = 2 },
+  ]
+  """
+  craft, crafted = _seeds.Seeds._craft, []
+
+  def counting(self, rows, *more):
+    crafted.append(len(rows))
+    return craft(self, rows, *more)
+
+  monkeypatch.setattr(_seeds.Seeds, "_craft", counting)
+  out, alone = tmp_path / "out", tmp_path / "alone"
+  twinfuzz("sweep", write(tmp_path, text), f"--workdir={out}")
+  assert crafted == [32, 32, 16, 16, 32, 32]
+  twinfuzz("fuzz", f"--flagfile={out}/same/flags.cfg", f"--workdir={alone}")
+  assert outcome(out / "same") == outcome(alone)
 
 
 def test_curves_can_be_read_by_tensorboard(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels
-from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _step
+from twinfuzz_jax.fuzzing import _cases, _crafted, _options, _parts, _snapshot, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks, _losses
 
@@ -54,6 +55,7 @@ class Seeds:
     self._fuzzer, self._context, self._options = fuzzer, context, options
     self._starts, self._attacks = starts, seed_attack if starts is None else ()
     self._are_clean = starts is None and not seed_attack
+    self._shared = _crafted.current.get()
     self.removed: collections.Counter[str] = collections.Counter()
     self.candidates = self.count = self._next = 0
     self.thresholds = {
@@ -150,12 +152,20 @@ class Seeds:
   def _candidates(
     self, rows: np.ndarray, origins: np.ndarray, labels: np.ndarray
   ) -> np.ndarray:
-    context, options = self._context, self._options
     if self._starts is not None:
       images = data.from_arrays(self._starts[rows]).images
       if self._fuzzer.bounded:
-        images = np.asarray(kernels.project(images, origins, context.budget))  # type: ignore[arg-type]
+        images = np.asarray(kernels.project(images, origins, self._context.budget))  # type: ignore[arg-type]
       return images[:, None]
+    if not self._attacks:
+      return origins[:, None]
+    craft = functools.partial(self._craft, rows, origins, labels)
+    return self._shared.take(rows, len(self.split), craft) if self._shared else craft()
+
+  def _craft(
+    self, rows: np.ndarray, origins: np.ndarray, labels: np.ndarray
+  ) -> np.ndarray:
+    context, options = self._context, self._options
     inputs = (context.vulnerable or context.subject, origins, labels, context.budget)
     made = [
       attacks.run(
@@ -168,7 +178,7 @@ class Seeds:
       )
       for attack in self._attacks
     ]
-    return np.stack([result.images for result in made] or [origins], axis=1)
+    return np.stack([result.images for result in made], axis=1)
 
   def _look(self, inputs: tuple[np.ndarray, ...]) -> Any:
     fuzzer = self._fuzzer

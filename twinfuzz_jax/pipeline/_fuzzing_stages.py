@@ -14,7 +14,7 @@ from twinfuzz_jax import (
   data,
   fuzzing,
 )
-from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.fuzzing import _crafted, _parts
 from twinfuzz_jax.pipeline import _case_stages, _facts, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
 from twinfuzz_jax.report import _gallery
@@ -64,20 +64,34 @@ def cases_file(number: int) -> str:
   return _workdir.CASES if number == 1 else f"cases{number}.npz"
 
 
+def _crafting(job: Job, subject: str, twin: str, seed: int) -> str:
+  """A hash of everything that the seed attack's candidates depend on."""
+  inputs, split = job.inputs, job.inputs.split(job.settings.seed_split)
+  return _facts.hashed(
+    [
+      job.facts.key("eps", "norm", "seed_attack", "attack_args"),
+      {name: _facts.of_model(job.model(name)) for name in (subject, twin) if name},
+      [split.fingerprint(), seed, inputs.fuzzer.bounded, inputs.options.chunk_size],
+    ]
+  )["sha256"]
+
+
 def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
   """Runs a round's campaign into its file of cases; returns its statistics."""
   inputs, fuzzer, (split, starts) = job.inputs, job.inputs.fuzzer, _pool(job)
-  campaign = fuzzing.Campaign(
-    fuzzer,
-    job.model(subject),
-    split,
-    inputs.budget,
-    dataclasses.replace(inputs.options, seed=job.settings.seed + number - 1),
-    vulnerable=job.model(twin) if twin == VULNERABLE else None,
-    resistant=job.model(twin) if twin == RESISTANT else None,
-    starts=starts,
-    prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
-  )
+  seed = job.settings.seed + number - 1
+  with _crafted.known_as(functools.partial(_crafting, job, subject, twin, seed)):
+    campaign = fuzzing.Campaign(
+      fuzzer,
+      job.model(subject),
+      split,
+      inputs.budget,
+      dataclasses.replace(inputs.options, seed=seed),
+      vulnerable=job.model(twin) if twin == VULNERABLE else None,
+      resistant=job.model(twin) if twin == RESISTANT else None,
+      starts=starts,
+      prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
+    )
   with _resume.loop("fuzzing") as slot:
     campaign.restore(slot.restore(campaign.state()))
     steps = iter(campaign)

@@ -11,6 +11,7 @@ import jax
 
 from twinfuzz_jax import _errors, _files, _plugins, models
 from twinfuzz_jax._progress import log
+from twinfuzz_jax.fuzzing import _crafted
 from twinfuzz_jax.pipeline import _command, _facts, _grid, _results, _settings
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.store import _workdir
@@ -105,6 +106,7 @@ def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -
     _files.write_json(root / _workdir.RESULTS, results)
 
 
+@_crafted.sharing()
 def execute(
   file: pathlib.Path, given: Mapping[str, Any], parse: _grid.Parse
 ) -> _command.Outcome:
