@@ -54,7 +54,7 @@ def known_as(key: Callable[[], Hashable]) -> Iterator[None]:
   pool = None
   if (pools := _pools.get()) is not None:
     name = key()
-    pool = pools[name] = pools.pop(name, None) or Pool()
+    pool = pools[name] = pools.pop(name, Pool())  # Now the latest.
     if len(pools) > _KEPT:
       del pools[next(iter(pools))]
   token = current.set(pool)
