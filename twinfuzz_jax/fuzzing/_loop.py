@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from twinfuzz_jax import _errors, _progress, data, kernels, models
 from twinfuzz_jax.attacks import _driver, _names
 from twinfuzz_jax.fuzzing import (
   _cases,
+  _harvest,
   _options,
   _parts,
   _queue,
@@ -23,21 +24,14 @@ from twinfuzz_jax.fuzzing import (
   _stats,
   _step,
 )
+from twinfuzz_jax.fuzzing._harvest import Batch
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks
 
-# Why the host turns down a child that passed every filter.
-REPEAT, SEED_LIMIT, CASE_LIMIT = "repeat", "cases_per_seed", "num_cases"
 # The queue's capacity. Its last batch is kept for seeds, and children that do not fit
 # are not queued.
 _QUEUED_BATCHES = 9
 _DRY_STEPS = 10  # The fewest steps without a case after which it gives up.
-
-
-class _Batch(NamedTuple):
-  parents: _step.Parents
-  outcome: _step.Outcome
-  places: np.ndarray  # The row of the outcome that belongs to each parent.
 
 
 def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
@@ -54,14 +48,7 @@ def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
   fuzzer.check(context.subject)
   for name in fuzzer.scores.keys() & {*_cases.COLUMNS, "twin_predictions"}:
     raise _errors.InputError(f"A case already has {name!r}. Rename that score.")
-  host = (
-    _step.UNMOVED,
-    _step.FEEDBACK,
-    _step.UNDECIDED,
-    REPEAT,
-    SEED_LIMIT,
-    CASE_LIMIT,
-  )
+  host = (_step.UNMOVED, _step.FEEDBACK, _step.UNDECIDED, *_harvest.REFUSALS)
   for name in _parts.filters_of(fuzzer).keys() & {*host, _seeds.MISCLASSIFIED}:
     raise _errors.InputError(f"The name {name!r} is taken. Rename that filter.")
 
@@ -129,9 +116,8 @@ class Campaign:
     self._queue = _queue.Queue(entry, _QUEUED_BATCHES * self._size)
     self._seed_state = _queue.rows_like(seed_state, self._seeds.capacity)
     self._visited = np.zeros(self._seeds.capacity, bool)
-    self._found = np.zeros(self._seeds.capacity, np.int64)
-    self._seen, self._tally = _cases.Seen(), _stats.Tally(self.stats)
-    self._removed: collections.Counter[str] = collections.Counter()
+    self._harvest = _harvest.Harvest(_step.hurdles(fuzzer), self._seeds, options)
+    self._tally = _stats.Tally(self.stats)
     self._dry_steps = self._dry_visits = 0
     self._ahead = self._no_parents()  # Of the step that the device is working on.
 
@@ -163,7 +149,7 @@ class Campaign:
         yield cases
     self._tally.close()
 
-  def _next(self) -> _Batch | None:
+  def _next(self) -> Batch | None:
     """Starts the next step on the device, unless the run is over."""
     stats, self._ahead = self.stats, self._no_parents()
     stats.stopped_by = self._limit_reached() or self._refill()
@@ -174,10 +160,9 @@ class Campaign:
     self._ahead = self._parents(*chosen)
     return self._launch(self._ahead)
 
-  def _cases_may_steer(self, done: _Batch) -> bool:
+  def _cases_may_steer(self, done: Batch) -> bool:
     """Whether this step's cases could retire a seed or end the run."""
-    options, passed = self._options, len(_step.hurdles(self._fuzzer))
-    most = self.stats.cases + int((done.outcome.failed == passed).sum())
+    options, most = self._options, self.stats.cases + self._harvest.at_most(done)
     return bool(
       options.cases_per_seed
       or most >= (options.num_cases or math.inf)
@@ -187,30 +172,32 @@ class Campaign:
   def state(self) -> dict[str, Any]:
     """All that the run has come to, as a pytree of arrays. Take it between steps."""
     made = slice(self._seeds.count)
-    by_seed = (self._seed_state, self._visited, self._found)
+    by_seed = (self._seed_state, self._visited, self._harvest.found)
     return {
       "seeds": self._seeds.state(),
       "by_seed": _queue.select(by_seed, made),
       "queue": self._queue.state(),
       "ahead": self._ahead,
       "run_state": self._context.run_state,
-      "seen": self._seen.bytes,
+      "seen": self._harvest.seen.bytes,
       "tally": self._tally.state(),
-      "counts": _snapshot.pack([self._removed, self._dry_steps, self._dry_visits]),
+      "counts": _snapshot.pack(
+        [self._harvest.removed, self._dry_steps, self._dry_visits]
+      ),
     }
 
   def restore(self, state: dict[str, Any]) -> None:
     """Goes on from the `state` of a campaign with the same arguments."""
     self._seeds.restore(state["seeds"])
-    by_seed = (self._seed_state, self._visited, self._found)
+    by_seed = (self._seed_state, self._visited, self._harvest.found)
     _queue.assign(by_seed, slice(self._seeds.count), state["by_seed"])
     self._queue.restore(state["queue"])
     self._ahead = state["ahead"]
     self._context = dataclasses.replace(self._context, run_state=state["run_state"])
-    self._seen.bytes = state["seen"]
+    self._harvest.seen.bytes = state["seen"]
     self._tally.restore(state["tally"])
     removed, self._dry_steps, self._dry_visits = _snapshot.unpack(state["counts"])
-    self._removed = collections.Counter(removed)
+    self._harvest.removed = collections.Counter(removed)
 
   def _limit_reached(self) -> str:
     stats, options = self.stats, self._options
@@ -289,14 +276,14 @@ class Campaign:
   def _fixed(self) -> Context:
     return _chunks.on_every_device(self._context, self._padded_size)
 
-  def _launch(self, parents: _step.Parents) -> _Batch:
+  def _launch(self, parents: _step.Parents) -> Batch:
     arguments, places = self._arguments(parents)
-    return _Batch(parents, _step.step(*arguments), places)
+    return Batch(parents, _step.step(*arguments), places)
 
-  def _wait(self, running: _Batch) -> _Batch:
+  def _wait(self, running: Batch) -> Batch:
     return running._replace(outcome=jax.device_get(running.outcome))
 
-  def _remember(self, done: _Batch) -> None:
+  def _remember(self, done: Batch) -> None:
     """Keeps the feedback's state, and queues the children that it chose."""
     parents, outcome, places = done
     self.stats.steps += 1
@@ -318,55 +305,15 @@ class Campaign:
     self._queue.tell(entries, self.stats.steps)
     self.stats.queued += len(rows)
 
-  def _collect(self, done: _Batch) -> _cases.Cases:
-    """Counts the children, and returns those that are new cases within the limits."""
-    parents, outcome, places = done
-    stats, seeds, hurdles = self.stats, self._seeds, _step.hurdles(self._fuzzer)
-    failed = outcome.failed[places]
-    real = np.arange(failed.shape[1]) < parents.energy[:, None]
-    self._removed.update(
-      {n: int((failed[real] == i).sum()) for i, n in enumerate(hurdles)}
-    )
-
-    rows, children = np.nonzero(failed == len(hurdles))
-    passed = (places[rows], children)
-    images = outcome.images[passed]
-    kept = self._admit(_cases.hashes(images), parents.seeds[rows])
-    ids = parents.seeds[rows[kept]]
-    cases = _cases.from_arrays(
-      {name: column[passed][kept] for name, column in outcome.columns.items()}
-      | {
-        "images": images if len(kept) == len(images) else images[kept],
-        "labels": parents.labels[rows[kept]],
-        "origins": seeds.split.indices[seeds.rows[ids]],
-        "origin_predictions": seeds.origin_predictions[ids],
-        "origin_hashes": seeds.origin_hashes[ids],
-      }
-    )
+  def _collect(self, done: Batch) -> _cases.Cases:
+    cases = self._harvest.collect(done, self.stats.cases)
+    if self._options.cases_per_seed:
+      self._queue.drop_lineages(self._seeds.finished)
     self._tally.add(cases)
-    stats.mutants_removed = dict(self._removed)
+    self.stats.mutants_removed = dict(self._harvest.removed)
     if len(cases):
       self._dry_steps = self._dry_visits = 0
-    elif len(parents.seeds):  # Not the step of padding, which a resumed run repeats.
+    elif len(done.parents.seeds):  # Not the padding, which a resumed run repeats.
       self._dry_steps += 1
-      self._dry_visits += int(parents.is_seed.sum())
+      self._dry_visits += int(done.parents.is_seed.sum())
     return cases
-
-  def _admit(self, hashes: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """The positions of the children that repeat nothing and fit the limits."""
-    options = self._options
-    kept = np.flatnonzero(self._seen.add(hashes))
-    self._removed[REPEAT] += len(ids) - len(kept)
-    if options.cases_per_seed:
-      kept = kept[np.argsort(ids[kept], kind="stable")]
-      earlier = np.arange(len(kept)) - np.searchsorted(ids[kept], ids[kept])
-      fits = self._found[ids[kept]] + earlier < options.cases_per_seed
-      self._removed[SEED_LIMIT] += int((~fits).sum())
-      kept = np.sort(kept[fits])
-      np.add.at(self._found, ids[kept], 1)
-      self._seeds.finished[ids] = self._found[ids] >= options.cases_per_seed
-      self._queue.drop_lineages(self._seeds.finished)
-    if options.num_cases:
-      kept, spare = np.split(kept, [options.num_cases - self.stats.cases])
-      self._removed[CASE_LIMIT] += len(spare)
-    return kept
