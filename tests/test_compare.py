@@ -60,7 +60,7 @@ def test_means_and_paired_differences_match_scipy(run, tmp_path):
   runs = [run("a", seed) for seed in (0, 1, 2)] + [run("b", seed) for seed in (2, 1)]
   printed, rows = compare(tmp_path, *runs)
   assert "|  | control | a | b |" in printed
-  assert "| Seeds | 3 | 3 | 2 |" in printed
+  assert "| Runs pooled | 3 | 3 | 2 |" in printed
   tests = {
     ("a", ""): stats.ttest_1samp(CLEAN["a"], 0),
     ("a", "control"): stats.ttest_rel(CLEAN["a"], CLEAN["control"]),

@@ -354,8 +354,30 @@ def test_the_timeline_stays_short_and_even():
   assert steps == [*range(8, 3001, 8), 3001]
 
 
+@pytest.mark.parametrize(
+  ("slip", "message"),
+  [
+    (lambda m: tuple(m), "return a fuzzing.Merged"),
+    (lambda m: m._replace(queue=m.queue.any(1)), r"queue of shape \(\d+, 1\)"),
+    (lambda m: m._replace(keep=m.queue[0]), "keep of shape"),
+    (lambda m: m._replace(seed_state=m.queue), "seed_state of shape"),
+    (lambda m: m._replace(run_state=0), "run_state of shape None"),
+  ],
+)
+def test_mistakes_in_feedback_are_named(twins, sample, slip, message):
+  good = fuzzing.best_of_lineage(lambda seen: seen.image.sum())
+  fuzzer = fuzzing.Fuzzer(
+    mutator=fuzzing.Mutator(lambda parent, key: parent),
+    feedback=dataclasses.replace(good, merge=lambda c: slip(good.merge(c))),
+  )
+  with pytest.raises(InputError, match=message):
+    fuzzing.fuzz(fuzzer, twins[0], sample.train, BUDGET)
+  with pytest.raises(InputError, match=r"`init_run` .* of \(model, prepared\)"):
+    dataclasses.replace(good, init_run=lambda model: 0)
+
+
 def test_mistakes_in_parts_are_named(fuzz, twins, sample):
-  with pytest.raises(InputError, match="one number"):
+  with pytest.raises(InputError, match=r"one number .* not shape \(10,\)"):
     fuzz(fuzzers.twinfuzz(objective=lambda seen: seen.logits))
   with pytest.raises(InputError, match="two models"):
     fuzzing.fuzz(TWINFUZZ, twins[0], sample.train, BUDGET)

@@ -46,7 +46,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_no_example_is_left_out():
-  assert len(EXAMPLES) == GUIDE.count("```python") == 6
+  assert len(EXAMPLES) == GUIDE.count("```python") == 7
 
 
 def test_the_filter(run, trained):
@@ -60,6 +60,12 @@ def test_the_fuzzer_keeps_the_contract_and_is_a_column(run, trained):
   fuzzing.check_contract(run("walk", f"--from={trained}").fuzzer())
   assert results("w")["fuzz"]["faults"] == 150
   assert "| control | none | walk |" in twinfuzz("compare", trained, "w").out
+
+
+def test_the_feedback(run, trained):
+  run("rare", f"--from={trained}")
+  found = results("w")["fuzz"]
+  assert 0 < found["queued"] < found["mutations"] and found["steps"] > 1
 
 
 def test_the_attack(run, trained):

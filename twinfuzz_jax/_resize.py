@@ -10,10 +10,14 @@ INTERPOLATIONS = ("bilinear", "bicubic")
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
-  """Either keep the aspect ratio and cut out the centre, or stretch to fit."""
+  """Either keep the aspect ratio and cut out the centre, or stretch to fit.
+
+  Attributes:
+    crop_fraction: The share of the shorter side that "crop" keeps.
+  """
 
   mode: str = "crop"
-  crop_fraction: float = 1.0  # The share of the shorter side that "crop" keeps.
+  crop_fraction: float = 1.0
   interpolation: str = "bilinear"
 
   def __post_init__(self) -> None:

@@ -25,25 +25,36 @@ Perturb = Callable[
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Attack:
-  """A way to perturb one image. The driver adds batching and compilation."""
+  """A way to perturb one image. The driver adds batching and compilation.
+
+  Attributes:
+    perturb: (classifier, image [H, W, C], label [], budget, key) -> image. Pure.
+    minimal: It seeks the nearest error and knows no budget.
+    passes: Roughly its passes through the model, for time estimates.
+  """
 
   name: str
-  # (classifier, image [H, W, C], label [], budget, key) -> image. Pure.
   perturb: Perturb
   _: dataclasses.KW_ONLY
-  minimal: bool = False  # It seeks the nearest error and knows no budget.
-  passes: int = 40  # Roughly its passes through the model, for time estimates.
+  minimal: bool = False
+  passes: int = 40
   settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Result(NamedTuple):
-  """What an attack achieved, a row per image."""
+  """What an attack achieved, a row per image.
+
+  Attributes:
+    success: Misclassified, whether or not the clean image was.
+    distances: From the clean image, in the budget's norm.
+    bad_gradients: Zero or not finite, so the attack had no guidance.
+  """
 
   images: np.ndarray
   predictions: np.ndarray
-  success: np.ndarray  # Misclassified, whether or not the clean image was.
-  distances: np.ndarray  # From the clean image, in the budget's norm.
-  bad_gradients: np.ndarray  # Zero or not finite, so the attack had no guidance.
+  success: np.ndarray
+  distances: np.ndarray
+  bad_gradients: np.ndarray
 
 
 def is_error(logits: jax.Array, label: jax.Array) -> jax.Array:

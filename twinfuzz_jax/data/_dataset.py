@@ -55,11 +55,16 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Split:
-  """Some of a stored split's images, in some order. Slice it for a part."""
+  """Some of a stored split's images, in some order. Slice it for a part.
+
+  Attributes:
+    indices: [N], rows of the split as stored.
+    labels: [N], int32.
+  """
 
   stored: Stored
-  indices: np.ndarray  # [N], rows of the split as stored.
-  labels: np.ndarray | None  # [N], int32.
+  indices: np.ndarray
+  labels: np.ndarray | None
 
   def __len__(self) -> int:
     return len(self.indices)
@@ -142,11 +147,16 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-  """A training split and a test split."""
+  """A training split and a test split.
+
+  Attributes:
+    class_names: Empty without labels.
+    whole: Where only one split exists, all of it; `test` is then a fixed fifth.
+    fifth: Then a hash of which images those are. It depends on the labels.
+  """
 
   train: Split
   test: Split
-  class_names: tuple[str, ...]  # Empty without labels.
-  # Where only one split exists, all of it; `test` is then a fixed fifth.
+  class_names: tuple[str, ...]
   whole: Split | None = None
-  fifth: str = ""  # Then a hash of which images those are. It depends on the labels.
+  fifth: str = ""

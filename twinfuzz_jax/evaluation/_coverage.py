@@ -22,10 +22,14 @@ Ranges = Mapping[str, Any]  # "low" and "high", each [N].
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Criterion:
-  """nc, kmnc, nbc, snac or tknc."""
+  """nc, kmnc, nbc, snac or tknc.
+
+  Attributes:
+    parameter: NC's threshold, 0.5; KMNC's k, 1000; TKNC's k, 3.
+  """
 
   name: str
-  parameter: float | None = None  # NC's threshold, 0.5; KMNC's k, 1000; TKNC's k, 3.
+  parameter: float | None = None
 
   def __post_init__(self) -> None:
     if self.name not in _DEFAULTS:

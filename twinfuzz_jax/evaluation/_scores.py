@@ -15,11 +15,15 @@ from twinfuzz_jax.evaluation._accuracy import Accuracy
 
 
 class Suite(NamedTuple):
-  """The attacks behind each of the two robustness scores."""
+  """The attacks behind each of the two robustness scores.
+
+  Attributes:
+    cascade: Each white-box attack gets only the images still standing.
+  """
 
   transfer: Sequence[attacks.Attack]
   white_box: Sequence[attacks.Attack]
-  cascade: bool = False  # Each white-box attack gets only the images still standing.
+  cascade: bool = False
 
 
 def quick() -> Suite:
@@ -38,11 +42,17 @@ def standard() -> Suite:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TransferSet:
-  """Test images attacked once, on an earlier model, and then frozen."""
+  """Test images attacked once, on an earlier model, and then frozen.
 
-  images: Mapping[str, np.ndarray]  # By attack, each [N, H, W, C].
-  labels: np.ndarray  # [N]
-  distances: Mapping[str, np.ndarray]  # By attack, each [N].
+  Attributes:
+    images: By attack, each [N, H, W, C].
+    labels: [N]
+    distances: By attack, each [N].
+  """
+
+  images: Mapping[str, np.ndarray]
+  labels: np.ndarray
+  distances: Mapping[str, np.ndarray]
 
   @property
   def digest(self) -> str:
@@ -54,17 +64,26 @@ class TransferSet:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-  """One model's scores, kept per image so that models can be compared in pairs."""
+  """One model's scores, kept per image so that models can be compared in pairs.
 
-  labels: np.ndarray  # [N]
-  predictions: np.ndarray  # [N], on the clean images.
-  attacked_right: np.ndarray  # [M]: which of the attacked images are right when clean.
-  # By attack, [M] for the first M images: right both clean and attacked. In a
-  # cascade, also after the attacks before it.
+  Attributes:
+    labels: [N]
+    predictions: [N], on the clean images.
+    attacked_right: [M]: which of the attacked images are right when clean.
+    withstood: By attack, [M] for the first M images: right both clean and attacked. In
+      a cascade, also after the attacks before it.
+    transferred: By attack, right on the frozen set.
+    bad_gradients: Attacked images whose gradient was zero or not finite.
+    warnings: Reasons to doubt the white-box score.
+  """
+
+  labels: np.ndarray
+  predictions: np.ndarray
+  attacked_right: np.ndarray
   withstood: Mapping[str, np.ndarray]
-  transferred: Mapping[str, np.ndarray] | None  # By attack, right on the frozen set.
-  bad_gradients: int  # Attacked images whose gradient was zero or not finite.
-  warnings: Sequence[str] = ()  # Reasons to doubt the white-box score.
+  transferred: Mapping[str, np.ndarray] | None
+  bad_gradients: int
+  warnings: Sequence[str] = ()
 
   @property
   def standing(self) -> np.ndarray:

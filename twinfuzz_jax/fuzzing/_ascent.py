@@ -17,12 +17,7 @@ def direction(objective: _parts.Objective, seen: Observation, rule: str) -> jax.
   """The move of size 1 up an objective, by one of `ascend`'s rules."""
 
   def height(image: jax.Array) -> jax.Array:
-    value = objective(seen.replace(image=image))
-    if value is None or jnp.shape(value):
-      raise _errors.InputError(
-        f"An objective must return one number for one image, not {value!r}."
-      )
-    return value
+    return _parts.one_number("An objective", objective(seen.replace(image=image)))
 
   precision = _trilinear.BFLOAT16 if seen._context.bfloat16 else _trilinear.precision()
   with jax.default_matmul_precision(precision):

@@ -12,15 +12,24 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93],
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cases:
-  """Inputs that a fuzzer kept, a row each."""
+  """Inputs that a fuzzer kept, a row each.
 
-  images: np.ndarray  # [N, H, W, C], float32.
-  labels: np.ndarray  # The origin's label.
-  predictions: np.ndarray  # The subject's.
-  origins: np.ndarray  # Rows of the seed split as stored.
-  origin_predictions: np.ndarray  # The subject's, on the clean origin.
-  origin_hashes: np.ndarray  # Of the origin's pixels; shows which split it is from.
-  # `ssim`, `distance`, the fuzzer's own scores and any `twin_predictions`.
+  Attributes:
+    images: [N, H, W, C], float32.
+    labels: The origin's label.
+    predictions: The subject's.
+    origins: Rows of the seed split as stored.
+    origin_predictions: The subject's, on the clean origin.
+    origin_hashes: Of the origin's pixels; shows which split it is from.
+    scores: `ssim`, `distance`, the fuzzer's own scores and any `twin_predictions`.
+  """
+
+  images: np.ndarray
+  labels: np.ndarray
+  predictions: np.ndarray
+  origins: np.ndarray
+  origin_predictions: np.ndarray
+  origin_hashes: np.ndarray
   scores: Mapping[str, np.ndarray]
 
   def __len__(self) -> int:

@@ -38,17 +38,26 @@ class Observation:
 
   Each property is computed when first read, so an unread one costs nothing, and
   is differentiable in `image`.
+
+  Attributes:
+    origin: The clean image that this one descends from.
+    label: The origin's label.
+    target: The class that `model` gave the root seed; needs no label.
+    entry_state: The mutator's; children inherit it.
+    seed_state: The feedback's, shared by a root seed's lineage.
+    visit_state: From `Mutator.begin`, for this visit alone.
+    is_seed: This visit began at the root seed itself.
   """
 
   image: jax.Array
-  origin: jax.Array  # The clean image that this one descends from.
-  label: jax.Array  # The origin's label.
-  target: jax.Array  # The class that `model` gave the root seed; needs no label.
+  origin: jax.Array
+  label: jax.Array
+  target: jax.Array
   _context: Context
-  entry_state: PyTree = None  # The mutator's; children inherit it.
-  seed_state: PyTree = None  # The feedback's, shared by a root seed's lineage.
-  visit_state: PyTree = None  # From `Mutator.begin`, for this visit alone.
-  is_seed: jax.Array | bool = True  # This visit began at the root seed itself.
+  entry_state: PyTree = None
+  seed_state: PyTree = None
+  visit_state: PyTree = None
+  is_seed: jax.Array | bool = True
 
   def replace(self, **changes: Any) -> "Observation":
     """The same lineage with another `image` or `entry_state`."""

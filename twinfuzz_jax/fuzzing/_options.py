@@ -17,19 +17,29 @@ class Options:
   """How to fuzz. It stops at the first limit, or once it finds nothing new.
 
   With no limit given, `num_cases` is a tenth of the images to start from.
+
+  Attributes:
+    max_mutations: By default 200 for each case wanted.
+    max_seconds: Not counting compilation and seed making.
+    seed_attack: What makes the candidates; empty for clean images; by default the
+      fuzzer's own.
+    num_seeds: Start from the first so many images only.
+    correct_only: Leave out images that the subject gets wrong.
+    batch_size: Parents per step; by default from the model.
+    chunk_size: Parents per device at once; by default from the model.
+    bfloat16: For the objective's gradient; children are judged in full.
   """
 
   num_cases: int | None = None
-  max_mutations: int | None = None  # By default 200 for each case wanted.
-  max_seconds: float | None = None  # Not counting compilation and seed making.
-  # What makes the candidates; empty for clean images; by default the fuzzer's own.
+  max_mutations: int | None = None
+  max_seconds: float | None = None
   seed_attack: Sequence[attacks.Attack | str] | None = None
-  num_seeds: int | None = None  # Start from the first so many images only.
-  correct_only: bool = False  # Leave out images that the subject gets wrong.
+  num_seeds: int | None = None
+  correct_only: bool = False
   cases_per_seed: int | None = None
-  batch_size: int | None = None  # Parents per step; by default from the model.
-  chunk_size: int | None = None  # Parents per device at once; likewise.
-  bfloat16: bool = False  # For the objective's gradient; children are judged in full.
+  batch_size: int | None = None
+  chunk_size: int | None = None
+  bfloat16: bool = False
   seed: int = 0
 
   def __post_init__(self) -> None:

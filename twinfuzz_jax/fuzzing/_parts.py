@@ -5,10 +5,12 @@ pure and see one image; the library adds batching and compilation.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, data, models
@@ -22,89 +24,166 @@ def _no_state(*_: object) -> None:
   return None
 
 
+def one_number(maker: str, value: Any) -> jax.Array:
+  if value is None or jnp.shape(value):
+    found = "None" if value is None else f"shape {jnp.shape(value)}"
+    raise _errors.InputError(
+      f"{maker} must return one number for one image, not {found}."
+    )
+  return value
+
+
+def _check_calls(part: object, **arguments: str) -> None:
+  """Each named function of a part, if given, must take these arguments."""
+  for field, names in arguments.items():
+    if (function := getattr(part, field)) is not None:
+      try:
+        inspect.signature(function).bind(*names.split(", "))
+      except TypeError as error:
+        raise _errors.InputError(
+          f"A {type(part).__name__}'s `{field}` must be a function of ({names})."
+        ) from error
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mutator:
-  """Proposes a parent's children."""
+  """Proposes a parent's children.
 
-  # (parent, key) -> `parent.replace(image=...)`, with a new `entry_state` if any.
+  Attributes:
+    step: (parent, key) -> `parent.replace(image=...)`, with a new `entry_state` if any.
+    children: C, the most mutations in one visit.
+    chained: Each child comes from the one before; else all are siblings.
+    init: (seed) -> its `entry_state`.
+    begin: (parent, key) -> the `visit_state` that all of its children see.
+    may_rest: A child that equals its parent still counts.
+  """
+
   step: Callable[[Observation, jax.Array], Observation]
   _: dataclasses.KW_ONLY
-  children: int = 1  # C, the most mutations in one visit.
-  chained: bool = True  # Each child comes from the one before; else all are siblings.
-  init: Callable[[Observation], PyTree] = _no_state  # A seed's `entry_state`.
-  # (parent, key) -> the `visit_state` that all of its children see.
+  children: int = 1
+  chained: bool = True
+  init: Callable[[Observation], PyTree] = _no_state
   begin: Callable[[Observation, jax.Array], PyTree] | None = None
-  may_rest: bool = False  # A child that equals its parent still counts.
+  may_rest: bool = False
 
   def __post_init__(self) -> None:
+    _check_calls(self, step="parent, key", init="seed", begin="parent, key")
     _errors.check_number("The mutations per visit", self.children, 1, 1000, whole=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Filter:
-  """Passes an image whose score reaches a threshold. True counts as 1; NaN fails."""
+  """Passes an image whose score reaches a threshold. True counts as 1; NaN fails.
+
+  Attributes:
+    drop: In place of `minimum`: this quantile of the candidates.
+    top: Also keeps only so many of one parent's children.
+    remedy: How to widen it; shown when it leaves nothing.
+  """
 
   name: str
   score: Objective
   _: dataclasses.KW_ONLY
   minimum: float = 1.0
-  drop: float | None = None  # In place of `minimum`: this quantile of the candidates.
-  top: int | None = None  # Also keeps only so many of one parent's children.
-  remedy: str = ""  # How to widen it; shown when it leaves nothing.
+  drop: float | None = None
+  top: int | None = None
+  remedy: str = ""
 
   def __post_init__(self) -> None:
+    _check_calls(self, score="observation")
     if self.drop is not None:
       _errors.check_number(f"The share that {self.name} drops", self.drop, 0, 1)
 
 
 class Children(NamedTuple):
-  """One step's children, as feedback sees them."""
+  """One step's children, as feedback sees them.
 
-  measures: PyTree  # [B, C, ...], from `Feedback.measure`.
-  eligible: jax.Array  # [B, C]: real, and past the queue filters.
-  real: jax.Array  # [B, C]: neither padding nor beyond the parent's energy.
-  seeds: jax.Array  # [B]: each parent's root seed; -1 for padding.
-  seed_state: PyTree  # [B, ...]
+  Attributes:
+    measures: [B, C, ...], from `Feedback.measure`.
+    eligible: [B, C]: real, moved, and past the queue filters; a case or not.
+    real: [B, C]: neither padding nor beyond the parent's energy.
+    seeds: [B]: each parent's root seed; -1 for padding. Rows may share one: see
+      `along_lineage`.
+    seed_state: [B, ...]: that of each row's root seed, before this step.
+    run_state: With no batch axis.
+    keys: [B]: for any randomness.
+  """
+
+  measures: PyTree
+  eligible: jax.Array
+  real: jax.Array
+  seeds: jax.Array
+  seed_state: PyTree
   run_state: PyTree
-  keys: jax.Array  # [B]: for any randomness.
+  keys: jax.Array
 
 
 class Merged(NamedTuple):
-  """What feedback decides."""
+  """What feedback decides.
 
-  queue: jax.Array  # [B, C]: the children to mutate again.
-  seed_state: PyTree  # [B, ...]; of rows with one root seed, the last is kept.
+  Attributes:
+    queue: [B, C]: the children to mutate again, if eligible.
+    seed_state: [B, ...]; of rows with one root seed, the last is kept.
+    run_state: Of the same shapes as before.
+    keep: [B, C]: false for a child that is to be no case.
+  """
+
+  queue: jax.Array
+  seed_state: PyTree
   run_state: PyTree
-  keep: jax.Array | bool = True  # [B, C]: false for a child that is to be no case.
+  keep: jax.Array | bool = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Feedback:
-  """Decides which children join the queue, and keeps the state to do so."""
+  """Decides which children join the queue, and keeps the state to do so.
+
+  Attributes:
+    measure: (child) -> what `merge` needs of it.
+    merge: (Children) -> Merged. Once per step, on the whole batch in order.
+    init_seed: (seed) -> its first `seed_state`.
+    init_run: (guiding model, `Observation.prepared`) -> the first `run_state`.
+  """
 
   measure: Callable[[Observation], PyTree]
-  merge: Callable[[Children], Merged]  # Once per step, on the whole batch in order.
+  merge: Callable[[Children], Merged]
   _: dataclasses.KW_ONLY
   init_seed: Callable[[Observation], PyTree] = _no_state
-  # (guiding model, prepared) -> the first `run_state`.
   init_run: Callable[[models.Classifier, PyTree], PyTree] = _no_state
+
+  def __post_init__(self) -> None:
+    _check_calls(self, measure="child", merge="children")
+    _check_calls(self, init_seed="seed", init_run="model, prepared")
 
 
 class Waiting(NamedTuple):
-  """The queue as a scheduler sees it, oldest entry first."""
+  """The queue as a scheduler sees it, oldest entry first.
 
-  seeds: np.ndarray  # Each entry's root seed.
-  ages: np.ndarray  # Steps since it was queued.
-  visits: np.ndarray  # How often it has been chosen.
-  is_seed: np.ndarray  # It is a root seed itself.
+  Attributes:
+    seeds: Each entry's root seed.
+    ages: Steps since it was queued.
+    visits: How often it has been chosen.
+    is_seed: It is a root seed itself.
+  """
+
+  seeds: np.ndarray
+  ages: np.ndarray
+  visits: np.ndarray
+  is_seed: np.ndarray
 
 
 class Choice(NamedTuple):
-  """The entries to mutate next."""
+  """The entries to mutate next.
 
-  positions: np.ndarray  # Into `Waiting`; at least one, at most the batch size.
-  energy: np.ndarray | None = None  # Children for each; by default all C.
-  leave: np.ndarray | None = None  # The positions to remove; by default the chosen.
+  Attributes:
+    positions: Into `Waiting`; at least one, at most the batch size.
+    energy: Children for each; by default all C.
+    leave: The positions to remove; by default the chosen.
+  """
+
+  positions: np.ndarray
+  energy: np.ndarray | None = None
+  leave: np.ndarray | None = None
 
 
 def _oldest(waiting: Waiting, batch_size: int, _: np.random.Generator) -> Choice:
@@ -117,42 +196,62 @@ def _top_up(waiting: Waiting, batch_size: int) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Scheduler:
-  """Hands out entries and energy, on the host. By default: first in, first out."""
+  """Hands out entries and energy, on the host. By default: first in, first out.
 
-  # (queue, batch size, generator) -> this step's parents.
+  Attributes:
+    choose: (queue, batch size, generator) -> this step's parents.
+    intake: (queue, batch size) -> how many seeds join first. They cycle.
+    batch_size: The most that the default batch size may be.
+    patience: A run gives up after so many visits to each seed without a case.
+  """
+
   choose: Callable[[Waiting, int, np.random.Generator], Choice] = _oldest
-  # (queue, batch size) -> how many seeds join first. They cycle.
   intake: Callable[[Waiting, int], int] = _top_up
-  batch_size: int = 2048  # The most that the default batch size may be.
-  patience: int = 3  # A run gives up after so many visits to each seed without a case.
+  batch_size: int = 2048
+  patience: int = 3
+
+  def __post_init__(self) -> None:
+    _check_calls(self, choose="queue, batch_size, rng", intake="queue, batch_size")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Fuzzer:
-  """A fuzzing method, as a record of parts. `replace` one for an ablation."""
+  """A fuzzing method, as a record of parts. `replace` one for an ablation.
 
-  mutator: Mutator | None  # With None, the seeds themselves are the cases.
-  seed_filters: Sequence[Filter] = ()  # A candidate that passes all is a seed.
-  case_filters: Sequence[Filter] = ()  # A child that passes all is a case.
-  queue_filters: Sequence[Filter] = ()  # Feedback may queue a child that passes all.
-  feedback: Feedback | None = None  # With None, nothing is queued.
+  Attributes:
+    mutator: With None, the seeds themselves are the cases.
+    seed_filters: A candidate that passes all is a seed.
+    case_filters: A child that passes all is a case.
+    queue_filters: Feedback may queue a child that passes all.
+    feedback: With None, nothing is queued.
+    scores: Stored with each case, beside its SSIM and distance.
+    bounded: Seeds and children are projected onto the budget's ball.
+    needs_twin: It reads `vulnerable_logits`, so a lone model gets a twin.
+    seed_attack: The attacks that make candidates by default; with none, clean images.
+    prepare: (subject, training images, seed) -> what parts read as `prepared`: by name,
+      an array, a dictionary of arrays, or a model.
+    given: Further models for `prepared`, which the user supplied.
+    check: Raises `InputError` for a subject that the method cannot work on.
+  """
+
+  mutator: Mutator | None
+  seed_filters: Sequence[Filter] = ()
+  case_filters: Sequence[Filter] = ()
+  queue_filters: Sequence[Filter] = ()
+  feedback: Feedback | None = None
   scheduler: Scheduler = dataclasses.field(default_factory=Scheduler)
-  # Stored with each case, beside its SSIM and distance.
   scores: Mapping[str, Objective] = dataclasses.field(default_factory=dict)
-  bounded: bool = True  # Seeds and children are projected onto the budget's ball.
+  bounded: bool = True
   needs_twin: bool = False
-  seed_attack: Sequence[str] = ()  # The attacks that make candidates by default.
-  # (subject, training images, seed) -> what parts read as `prepared`: by name, an
-  # array, a dictionary of arrays, or a model.
+  seed_attack: Sequence[str] = ()
   prepare: Callable[[models.Classifier, data.Split, int], Mapping[str, Any]] | None = (
     None
   )
-  # Further models for `prepared`, which the user supplied.
   given: Mapping[str, models.Classifier] = dataclasses.field(default_factory=dict)
-  # Raises `InputError` for a subject that the method cannot work on.
   check: Callable[[models.Classifier], object] = _no_state
 
   def __post_init__(self) -> None:
+    _check_calls(self, prepare="subject, split, seed", check="subject")
     named: dict[str, Filter] = {}
     for each in (*self.seed_filters, *self.case_filters, *self.queue_filters):
       if named.setdefault(each.name, each) is not each:

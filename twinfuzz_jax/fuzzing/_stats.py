@@ -13,33 +13,47 @@ _MAX_POINTS = 400
 
 @dataclasses.dataclass
 class Stats:
-  """What a run did. Counts never include padding."""
+  """What a run did. Counts never include padding.
+
+  Attributes:
+    queued: Children that joined the queue.
+    faults: Cases that the subject gets wrong.
+    new_faults: Faults whose origin it gets right.
+    origins_broken: Distinct origins of the new faults.
+    pairs_confused: Their distinct (label, prediction) pairs.
+    mean_ssim: Of the cases against their origins, as are distances.
+    seconds: The loop with its host work, without seeds or compilation.
+    waiting_seconds: The part of `seconds` in which the host was idle.
+    stopped_by: A limit's name, "no_seeds", "exhausted" or "no_new_cases".
+    candidates_removed: How many each filter removed, in the order in which they apply;
+      likewise of mutants.
+    confusions: (label, prediction, new faults), most frequent first.
+    timeline: (seconds, mutations, cases, faults, origins_broken) after each step, or a
+      sample.
+  """
 
   candidates: int = 0
   seeds: int = 0
   steps: int = 0
   mutations: int = 0
-  queued: int = 0  # Children that joined the queue.
+  queued: int = 0
   cases: int = 0
-  faults: int = 0  # Cases that the subject gets wrong.
-  new_faults: int = 0  # Faults whose origin it gets right.
-  origins_broken: int = 0  # Distinct origins of the new faults.
-  pairs_confused: int = 0  # Their distinct (label, prediction) pairs.
-  mean_ssim: float | None = None  # These three are of the cases, against their origins.
+  faults: int = 0
+  new_faults: int = 0
+  origins_broken: int = 0
+  pairs_confused: int = 0
+  mean_ssim: float | None = None
   mean_distance: float | None = None
   max_distance: float | None = None
-  seconds: float = 0.0  # The loop, host work included, without the next two.
+  seconds: float = 0.0
   seed_seconds: float = 0.0
   compile_seconds: float = 0.0
-  waiting_seconds: float = 0.0  # The part of `seconds` in which the host was idle.
-  stopped_by: str = ""  # A limit's name, "no_seeds", "exhausted" or "no_new_cases".
+  waiting_seconds: float = 0.0
+  stopped_by: str = ""
   thresholds: dict[str, float] = dataclasses.field(default_factory=dict)
-  # How many each filter removed, in the order in which they apply.
   candidates_removed: dict[str, int] = dataclasses.field(default_factory=dict)
   mutants_removed: dict[str, int] = dataclasses.field(default_factory=dict)
-  # (label, prediction, new faults), most frequent first.
   confusions: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
-  # (seconds, mutations, cases, faults, origins_broken) after each step, or a sample.
   timeline: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
 
 

@@ -53,11 +53,7 @@ def hurdles(fuzzer: _parts.Fuzzer) -> list[str]:
 
 
 def score(each: _parts.Filter, seen: Observation) -> jax.Array:
-  value = each.score(seen)
-  if value is None or jnp.shape(value):
-    raise _errors.InputError(
-      f"The filter {each.name} must return one number for one image, not {value!r}."
-    )
+  value = _parts.one_number(f"The filter {each.name}", each.score(seen))
   return jnp.asarray(value, jnp.float32)
 
 
@@ -182,6 +178,21 @@ def _survivors(
   return masks
 
 
+def _merge(feedback: _parts.Feedback, children: _parts.Children) -> _parts.Merged:
+  merged = feedback.merge(children)
+  if not isinstance(merged, _parts.Merged):
+    raise _errors.InputError("A feedback's merge must return a fuzzing.Merged.")
+  keep = children.real if jnp.ndim(merged.keep) == 0 else merged.keep
+  wanted = (children.real, children.seed_state, children.run_state, children.real)
+  for name, *pair in zip(merged._fields, wanted, (*merged[:3], keep), strict=True):
+    expected, found = (jax.tree.map(jnp.shape, each) for each in pair)
+    if found != expected:
+      raise _errors.InputError(
+        f"A feedback's merge must return a {name} of shape {expected}, not {found}."
+      )
+  return merged
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def step(
   fuzzer: _parts.Fuzzer,
@@ -218,9 +229,8 @@ def step(
   if fuzzer.feedback:
     seeds = jnp.where(live, parents.seeds, -1)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(merge_key, rows)
-    merged = fuzzer.feedback.merge(
-      _parts.Children(judged["measure"], eligible, real, seeds, *merged[1:3], keys)
-    )
+    known = (judged["measure"], eligible, real, seeds, *merged[1:3], keys)
+    merged = _merge(fuzzer.feedback, _parts.Children(*known))
 
   masks = _survivors(fuzzer.case_filters, *scores, moved)
   kept = masks[-1] & merged.keep

@@ -28,9 +28,13 @@ def check_norm(norm: str) -> None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Budget:
-  """How far an image may move from its origin. A new `eps` never recompiles."""
+  """How far an image may move from its origin. A new `eps` never recompiles.
 
-  eps: float | jax.Array  # In [0, 1] pixel units.
+  Attributes:
+    eps: In [0, 1] pixel units.
+  """
+
+  eps: float | jax.Array
   norm: str = dataclasses.field(default="linf", metadata={"static": True})
 
   def __post_init__(self) -> None:

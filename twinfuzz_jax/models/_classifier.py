@@ -18,21 +18,34 @@ _STATIC = {"static": True}
 
 
 class Layer(NamedTuple):
-  """One row of a model's table of layers."""
+  """One row of a model's table of layers.
+
+  Attributes:
+    kind: conv, dense, pool, norm, activation, merge or other
+    shape: Of one image's activations; units are the last axis.
+    weights: Keys of `params`: the kernel, then the bias.
+    unit_axis: The kernel's axis that runs over the layer's units.
+  """
 
   name: str
-  kind: str  # conv, dense, pool, norm, activation, merge or other
-  shape: tuple[int, ...]  # Of one image's activations; units are the last axis.
-  weights: tuple[str, ...] = ()  # Keys of `params`: the kernel, then the bias.
-  unit_axis: int = -1  # The kernel's axis that runs over the layer's units.
+  kind: str
+  shape: tuple[int, ...]
+  weights: tuple[str, ...] = ()
+  unit_axis: int = -1
 
 
 class Outputs(NamedTuple):
-  """What one pass returns. Under `jit`, whatever goes unused costs nothing."""
+  """What one pass returns. Under `jit`, whatever goes unused costs nothing.
 
-  logits: jax.Array  # [B, K]
-  state: Arrays  # Updated in training mode.
-  activations: Arrays  # By layer name, each [B, *layer.shape].
+  Attributes:
+    logits: [B, K]
+    state: Updated in training mode.
+    activations: By layer name, each [B, *layer.shape].
+  """
+
+  logits: jax.Array
+  state: Arrays
+  activations: Arrays
 
 
 class Network(Protocol):
@@ -68,18 +81,22 @@ class Classifier:
 
   Calling it is inference, from `[B, H, W, C]` or `[H, W, C]` floats in [0, 1] to
   logits. It applies `(images - mean) / std` itself.
+
+  Attributes:
+    params: What training changes by gradient.
+    state: The rest, such as BatchNorm's running statistics.
+    input_shape: (H, W, C)
+    mean: One, or one per channel.
+    resize: For picture files.
   """
 
-  params: Arrays  # What training changes by gradient.
-  state: Arrays  # The rest, such as BatchNorm's running statistics.
+  params: Arrays
+  state: Arrays
   network: Network = dataclasses.field(metadata=_STATIC)
-  input_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # (H, W, C)
+  input_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
   class_names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
-  mean: tuple[float, ...] = dataclasses.field(
-    metadata=_STATIC, default=(0.0,)
-  )  # One, or one per channel.
+  mean: tuple[float, ...] = dataclasses.field(metadata=_STATIC, default=(0.0,))
   std: tuple[float, ...] = dataclasses.field(metadata=_STATIC, default=(1.0,))
-  # For picture files.
   resize: _resize.Resize = dataclasses.field(metadata=_STATIC, default=_resize.Resize())
 
   def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:

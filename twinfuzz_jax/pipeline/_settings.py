@@ -58,7 +58,8 @@ class Flag:
 # fmt: off
 FLAGS = {
   "workdir": Flag(None, v.path, tuple(COMMANDS),
-    "Where results go; the same command resumes it. Default: a new folder in runs/.",
+    "Where results go; the same command resumes it. Default: a new folder in runs/, "
+    "which a sweep names after its file.",
     everyday=True),
   "from": Flag(None, v.path, _ALL,
     "Start from this work directory's settings, reusing each stage that still "

@@ -28,21 +28,30 @@ _TIE = 0.02  # Validation is a small sample, so a later checkpoint wins this nea
 
 
 class Check(NamedTuple):
-  """A checkpoint's scores on the validation share."""
+  """A checkpoint's scores on the validation share.
+
+  Attributes:
+    seconds: Of hardening so far, with its compilation and checks.
+  """
 
   epochs: float
-  seconds: float  # Of hardening so far, with its compilation and checks.
+  seconds: float
   clean: float
   white_box: float
 
 
 class Hardened(NamedTuple):
-  """What `harden` returns."""
+  """What `harden` returns.
+
+  Attributes:
+    chosen: The check whose weights these are; None without validation.
+    collapsed: Robustness was lost after it had been gained, or never came.
+  """
 
   classifier: models.Classifier
   checks: list[Check]
-  chosen: int | None  # The check whose weights these are; None without validation.
-  collapsed: bool  # Robustness was lost after it had been gained, or never came.
+  chosen: int | None
+  collapsed: bool
 
 
 class Progress(NamedTuple):

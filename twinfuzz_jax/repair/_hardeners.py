@@ -14,22 +14,27 @@ from twinfuzz_jax.fuzzing import Observation
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hardener:
-  """How a training image becomes a mutant, and what is learnt from that."""
+  """How a training image becomes a mutant, and what is learnt from that.
 
-  # It sees the live model, the true label as `target`, and the origin's logits as
-  # `seed_state`; nothing is prepared for it.
+  Attributes:
+    mutator: It sees the live model, the true label as `target`, and the origin's logits
+      as `seed_state`; nothing is prepared for it.
+    restart: None goes on from the image's last mutant. A number starts each visit
+      afresh, at a uniform point within this share of eps.
+    loss: (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
+      cross-entropy.
+    ramp: The share of training over which eps grows from zero.
+    overshoot: Trains at this multiple of eps.
+    learning_rate: The default peak rate for up to 1,000 steps. Longer training does
+      best at a lower one, so beyond that it falls with the square root of the steps.
+  """
+
   mutator: fuzzing.Mutator
   _: dataclasses.KW_ONLY
-  # None goes on from the image's last mutant. A number starts each visit afresh, at
-  # a uniform point within this share of eps.
   restart: float | None = None
-  # (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
-  # cross-entropy.
   loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
-  ramp: float = 0.1  # The share of training over which eps grows from zero.
-  overshoot: float = 1.0  # Trains at this multiple of eps.
-  # The default peak rate for up to 1,000 steps. Longer training does best at a lower
-  # one, so beyond that it falls with the square root of the steps.
+  ramp: float = 0.1
+  overshoot: float = 1.0
   learning_rate: float = 1.6e-2
 
   def __post_init__(self) -> None:

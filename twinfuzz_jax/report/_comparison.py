@@ -70,7 +70,7 @@ def _tables(group: Group) -> Iterator[_Table]:
         for name in _measures(table)
       ]
       counts = (sorted({e.seeds for e in column.values()}) for column in table.values())
-      rows.append(["Seeds", *(" or ".join(map(str, each)) for each in counts)])
+      rows.append(["Runs pooled", *(" or ".join(map(str, each)) for each in counts)])
       yield _Table(": ".join(filter(None, (group.title, kind))), ["", *table], rows)
 
 

@@ -10,29 +10,39 @@ _CURVE_POINTS = 101
 
 
 class Metrics(NamedTuple):
-  """Of one order. None where there are no faults to find."""
+  """Of one order. None where there are no faults to find.
+
+  Attributes:
+    precision: FDR at each budget: the share of those inputs that are faults.
+    recall: FDR's other sense: the share of all faults found.
+    curve: The faults found at each of `Assessment.steps`.
+  """
 
   apfd: float | None
   rauc: float | None
-  precision: list[
-    float
-  ]  # FDR at each budget: the share of those inputs that are faults.
-  recall: list[float] | None  # FDR's other sense: the share of all faults found.
-  curve: list[float]  # The faults found at each of `Assessment.steps`.
+  precision: list[float]
+  recall: list[float] | None
+  curve: list[float]
 
 
 class Assessment(NamedTuple):
-  """A ranking's metrics, beside the best possible and those of chance."""
+  """A ranking's metrics, beside the best possible and those of chance.
+
+  Attributes:
+    budgets: How many inputs each FDR looks at.
+    random: The exact mean over all orders.
+    note: Why the metrics cannot tell orders apart, if so.
+  """
 
   inputs: int
   faults: int
   fault_share: float
-  budgets: list[int]  # How many inputs each FDR looks at.
+  budgets: list[int]
   steps: list[int]
   ranking: Metrics
   ceiling: Metrics
-  random: Metrics  # The exact mean over all orders.
-  note: str | None  # Why the metrics cannot tell orders apart, if so.
+  random: Metrics
+  note: str | None
 
 
 def assess(faults: np.ndarray) -> Assessment:

@@ -14,13 +14,19 @@ from twinfuzz_jax.selection._black_box import BlackBox
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pool:
-  """Inputs to rank, and what is known about them."""
+  """Inputs to rank, and what is known about them.
 
-  inputs: data.Split  # With labels only when cases are selected for training.
+  Attributes:
+    inputs: With labels only when cases are selected for training.
+    train: Ordinary images of the model's task.
+    origins: Each input's clean ancestor.
+  """
+
+  inputs: data.Split
   model: models.Classifier | BlackBox
   _: dataclasses.KW_ONLY
-  train: data.Split | None = None  # Ordinary images of the model's task.
-  origins: data.Split | None = None  # Each input's clean ancestor.
+  train: data.Split | None = None
+  origins: data.Split | None = None
   budget: kernels.Budget | None = None
   seed: int = 0
   chunk_size: int | None = None
@@ -59,11 +65,16 @@ class Pool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking:
-  """A score for each input; the highest comes first."""
+  """A score for each input; the highest comes first.
 
-  scores: np.ndarray  # [N]
+  Attributes:
+    scores: [N]
+    facts: JSON.
+  """
+
+  scores: np.ndarray
   _: dataclasses.KW_ONLY
-  facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # JSON.
+  facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   @classmethod
   def of_order(cls, order: np.ndarray) -> "Ranking":

@@ -15,15 +15,22 @@ _MULTIPLY_ADDS_PER_CALL = 2e9  # Small models take many steps in one call.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-  """How to train: Adam, its rate rising for a twentieth of the steps, then a cosine."""
+  """How to train: Adam, its rate rising for a twentieth of the steps, then a cosine.
+
+  Attributes:
+    learning_rate: By default 2e-3, and 2e-4 for an imported model; in `harden`, the
+      hardener's.
+    batch_size: By default 64; in `harden`, 128.
+    augment: Any of "crop" and "flip".
+    chunk_size: Ignored with BatchNorm, whose batch is never split.
+  """
 
   epochs: int = 10
-  # By default 2e-3, and 2e-4 for an imported model; in `harden`, the hardener's.
   learning_rate: float | None = None
-  batch_size: int | None = None  # By default 64; in `harden`, 128.
-  augment: Sequence[str] = ()  # Any of "crop" and "flip".
+  batch_size: int | None = None
+  augment: Sequence[str] = ()
   seed: int = 0
-  chunk_size: int | None = None  # Ignored with BatchNorm, whose batch is never split.
+  chunk_size: int | None = None
 
   def __post_init__(self) -> None:
     _errors.check_number("epochs", self.epochs, 0, whole=True)
