@@ -51,6 +51,16 @@ def test_a_grid_crosses_flags_single_keys_and_tables(tmp_path):
   assert found[-1].commands == [("run", flags | {"harden": False}), ("evaluate", flags)]
 
 
+def test_a_flagfile_yields_to_the_flags_that_the_file_writes(tmp_path):
+  (tmp_path / "pair.cfg").write_text("--epochs=10\n--eps=0.3\n--seed=5\n")
+  text = """
+  flags = { epochs = 2 }
+  grid = { seed = [1], pair = [{ flagfile = "pair.cfg" }] }
+  """
+  (cell,) = cells(tmp_path, text)
+  assert cell.commands == [("run", {"epochs": 2, "eps": 0.3, "seed": 1})]
+
+
 @pytest.mark.parametrize(
   ("text", "message"),
   [

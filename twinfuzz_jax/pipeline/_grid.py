@@ -1,5 +1,6 @@
 """Reads a sweep's file into cells, each a name and its flags."""
 
+import functools
 import hashlib
 import itertools
 import math
@@ -46,22 +47,26 @@ def _points(name: str, values: list[Any]) -> list[Flags]:
   return [{name: value} for value in values]
 
 
-def _apply(flags: Flags, table: Flags, parse: Parse, folder: pathlib.Path) -> Flags:
-  """Adds a table's flags. JSON keywords add to those that are there."""
-  for key in sorted(table, key=lambda key: key != "flagfile"):
-    (name, dot, inner), value = key.partition("."), table[key]
+def _parsed(table: Flags, parse: Parse, folder: pathlib.Path) -> tuple[Flags, Flags]:
+  """The flags of a table's flagfile, and those that it sets itself."""
+  filed: Flags = {}
+  own: Flags = {}
+  for key, value in table.items():
+    name, dot, inner = key.partition(".")
     if name in _OF_THE_SWEEP or name not in (*_settings.FLAGS, "flagfile"):
       raise _errors.unknown(
         "flag of a cell", name, [n for n in _settings.FLAGS if n not in _OF_THE_SWEEP]
       )
     text = _values.show({inner: value} if dot else value)
-    flags = _merged(
-      flags, parse([f"--{name}={folder / text if name == 'flagfile' else text}"])
-    )
-  return flags
+    if name == "flagfile":
+      filed = parse([f"--flagfile={folder / text}"])
+    else:
+      own = _merged(own, parse([f"--{name}={text}"]))
+  return filed, own
 
 
 def _merged(old: Flags, new: Flags) -> Flags:
+  """JSON keywords add to those that are there."""
   both = {k: old[k] | v for k, v in new.items() if k in old and isinstance(v, dict)}
   return old | new | both
 
@@ -104,16 +109,16 @@ def _cells(plan: Flags, folder: pathlib.Path, parse: Parse, given: Flags) -> lis
     raise _errors.InputError(
       f"Its {count:,} cells are over the limit of {MAX_CELLS:,}."
     )
-  base = _apply({}, shared, parse, folder)
-  parsed = [[(p, _apply({}, p, parse, folder)) for p in axis] for axis in axes]
+  base = _parsed(shared, parse, folder)
+  parsed = [[(p, _parsed(p, parse, folder)) for p in axis] for axis in axes]
   varied = {name for axis in parsed for p, _ in axis for name in p}
   for name in varied & given.keys():
     raise _errors.InputError(f"--{name} is given, but the grid varies it.")
   cells: dict[str, Cell] = {}
   for chosen in itertools.product(*parsed):
-    flags, name = base, _name([point for point, _ in chosen])
-    for _, more in chosen:
-      flags = _merged(flags, more)
+    name = _name([point for point, _ in chosen])
+    filed, written = zip(base, *(both for _, both in chosen), strict=True)
+    flags: Flags = functools.reduce(_merged, (*filed, *written))
     if name.lower() in cells:
       raise _errors.InputError(f"Two cells are named {name}. Give each its own label.")
     each = [(c, _merged(_merged(flags, own), given)) for c, own in commands]
