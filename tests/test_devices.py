@@ -63,7 +63,7 @@ def assert_same_weights(workdirs, name):
 
 
 def test_two_processes_train_as_one_does(beside_one_device):
-  flags = (*SMALL, "--epochs=1", "--adversarial_fraction=0")
+  flags = (*SMALL, "--epochs=2", "--adversarial_fraction=0")
   assert_same_weights(beside_one_device("two processes", "train", *flags), "resistant")
 
 

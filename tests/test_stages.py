@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from commands import results, twinfuzz
+from commands import BRIEF, SMALL, results, twinfuzz
 
 from twinfuzz_jax import InputError, models
 
@@ -20,6 +20,14 @@ def lone(twins, sample, tmp_path, monkeypatch):
   part = sample.test[:100]
   np.savez("set.npz", images=part.images, labels=part.labels)
   return "--model=model", "--dataset=set.npz"
+
+
+def test_with_no_adversarial_examples_the_twins_are_one_model(tmp_path):
+  twinfuzz("train", *SMALL, *BRIEF, "--adversarial_fraction=0", f"--workdir={tmp_path}")
+  weak, strong = (
+    tmp_path / f"models/{n}/weights.npz" for n in ("vulnerable", "resistant")
+  )
+  np.testing.assert_equal(dict(np.load(weak)), dict(np.load(strong)))
 
 
 def test_cases_that_are_the_data_keep_their_labels(lone, twins, sample):

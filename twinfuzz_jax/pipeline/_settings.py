@@ -156,7 +156,8 @@ FLAGS = {
   "train_batch_size": Flag(None, v.whole(1), _TRAINING,
     "Images per training step. Default: 64, and 128 in hardening."),
   "adversarial_fraction": Flag(0.2, v.number(0, 1), _TRAINING,
-    "The resistant twin's FGSM and PGD examples, as a share of the training set."),
+    "The resistant twin's FGSM and PGD examples, as a share of the training set. "
+    "With 0 it is a copy of the vulnerable twin."),
   "augment": Flag([], v.names_or_none, _TRAINING,
     "crop, flip, crop,flip or none."),
 

@@ -87,9 +87,11 @@ def add_twins(job: Job) -> None:
     return {"trained": True}
 
   def resistant() -> dict[str, Any]:
-    splits, recipe = training_data(job, True), inputs.recipe(s.epochs)
-    job.save(RESISTANT, training.train(job.model(VULNERABLE), splits, recipe))
-    return {"trained": True}
+    model = job.model(VULNERABLE)
+    if trained := s.adversarial_fraction > 0:
+      model = training.train(model, training_data(job, True), inputs.recipe(s.epochs))
+    job.save(RESISTANT, model, trained=trained or inputs.trains_twins)
+    return {"trained": trained}
 
   copied = job.facts.key("vulnerable", "fine_tune")
   if s.vulnerable:
