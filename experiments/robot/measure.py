@@ -40,9 +40,9 @@ def fol_of(run: Run, name: str) -> dict[str, float]:
 
 def fol() -> Iterator[Run]:
   for run in keep.cells("fol"):
-    share = run.config["select_size"]
-    yield with_scores(run, "retrained", f"{share:.0%}", fol_of(run, "retrained"))
-    if share == 0.1:
+    share = run.config["label"]
+    yield with_scores(run, "retrained", share, fol_of(run, "retrained"))
+    if share == "10%":
       yield with_scores(run, "control", "0%", fol_of(run, "control"))
 
 
