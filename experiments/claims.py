@@ -1,47 +1,14 @@
-"""Rewrites the tables of docs/claims.md from the kept results.
+"""The papers' claims, and how the kept results judge them."""
 
-python -m experiments.claims
-"""
-
-import functools
 import json
-import pathlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from experiments import keep
+from experiments import keep, measures
+from experiments.measures import Side, attacked, mean, robust, value
 from twinfuzz_jax.report._pooling import Estimate
-from twinfuzz_jax.report._runs import Run
-
-PAGE = pathlib.Path(__file__).parents[1] / "docs/claims.md"
-DATASETS, SEEDS = {"mnist": "MNIST", "fashion_mnist": "Fashion"}, (0, 1, 2)
-ATTACKS = ("deepfool", "bim", "mim")
-CROSSED = (("bim", "deepfool"), ("deepfool", "bim"), ("deepfool", "mim"))
-WHITE_BOX = "White-box"
-
-
-class Scores:
-  """One study's values for one data set and seed."""
-
-  def __init__(self, runs: list[Run], dataset: str, seed: int) -> None:
-    wanted = {"dataset": f"data/{dataset}", "seed": seed}.items()
-    self.runs = [run for run in runs if wanted <= run.config.items()]
-    self.dataset, self.seed = dataset, seed
-
-  def __call__(self, measure: str, of: str = "retrained", **flags: object) -> float:
-    """The mean over the runs with these flags. A LookupError if there is none."""
-    found = [
-      r.values[of][measure] for r in self.runs if flags.items() <= r.config.items()
-    ]
-    if not found:
-      raise LookupError(flags)
-    return float(np.mean(found))
-
-
-Side = Callable[[Scores, bool], float]  # Under the paper's score, or else white-box.
 
 
 class Claim(NamedTuple):
@@ -51,46 +18,10 @@ class Claim(NamedTuple):
   study: str
   more: Side
   less: Side
-  paper: tuple[float | None, float | None] = (None, None)  # By data set.
+  paper: tuple[float | None, ...] = (None, None)  # By data set.
   scale: int = 100
   white_box: bool = True
-
-
-def attacked(pairs: tuple = tuple(zip(ATTACKS, ATTACKS, strict=True)), **flags) -> Side:
-  """The mean over pairs of a seed attack and a frozen attack."""
-
-  def side(scores: Scores, white_box: bool) -> float:
-    return np.mean(
-      [
-        scores(WHITE_BOX if white_box else f"Transfer, {b}", seed_attack=[a], **flags)
-        for a, b in pairs
-      ]
-    )
-
-  return side
-
-
-def robust(**flags: object) -> Side:
-  """RobOT's score: on frozen FGSM and PGD examples together."""
-
-  def side(scores: Scores, white_box: bool) -> float:
-    measures = [WHITE_BOX] if white_box else ["Transfer, fgsm", "Transfer, pgd"]
-    return np.mean([scores(measure, **flags) for measure in measures])
-
-  return side
-
-
-def value(*measures: str, of: str = "", **flags: object) -> Side:
-  def side(scores: Scores, white_box: bool) -> float:
-    return np.mean(
-      [scores(m, of, **flags) for m in ([WHITE_BOX] if white_box else measures)]
-    )
-
-  return side
-
-
-def mean(*sides: Side) -> Side:
-  return lambda *arguments: np.mean([side(*arguments) for side in sides])
+  datasets: tuple[str, ...] = measures.SMALL
 
 
 def twinfuzz_claims() -> Iterator[Claim]:
@@ -104,7 +35,7 @@ def twinfuzz_claims() -> Iterator[Claim]:
     "deepxplore": (44.1, 33.2),
   }.items():
     yield Claim(f"It beats `{name}`", study, ours, attacked(fuzzer=name), paper)
-  across = (attacked(CROSSED, fuzzer=name) for name in ("twinfuzz", "robot"))
+  across = (attacked(measures.CROSSED, fuzzer=name) for name in ("twinfuzz", "robot"))
   yield Claim("It beats `robot` across attacks", study, *across, (14.3, 23.7))
   adapt = attacked(fuzzer="adapt")
   yield Claim("`adapt` harms the twin", study, twin, adapt, (5.7, 2.5))
@@ -121,15 +52,24 @@ def twinfuzz_claims() -> Iterator[Claim]:
   ):
     sides = (attacked(label=name) for name in ("twinfuzz", label))
     yield Claim(f"{text} helps", "ablations", *sides, paper)
+  text = "On LeNet-4, it beats `robot`"
+  yield Claim(text, "lenet4", ours, attacked(fuzzer="robot"), (8.9, 10.2))
+  by_bim = [attacked((("bim", "bim"),), fuzzer=name) for name in ("twinfuzz", "robot")]
+  for study, dataset, paper in (
+    ("cifar10", "cifar10", 11.8),
+    ("imagenet", "imagenet_sample", 4.6),
+    ("pacs", "pacs", 1.7),
+  ):
+    text = "Under BIM, it beats `robot`"
+    yield Claim(text, study, *by_bim, (paper,), datasets=(dataset,))
 
 
 def robot_claims() -> Iterator[Claim]:
-  fols = ("FOL in hundredths, fgsm", "FOL in hundredths, pgd")
+  fols, fuzzed = measures.FOLS, measures.COVERAGE_FUZZERS
   sides = (value(*fols, label=share) for share in ("0%", "10%"))
   yield Claim("RQ1: retraining lowers FOL", "fol", *sides, white_box=False)
   sides = (value(each, label="0%") for each in fols)
   yield Claim("RQ1: PGD has a lower FOL than FGSM", "fol", *sides, white_box=False)
-  fuzzed = ("deepxplore", "dlfuzz", "adapt")
 
   def chosen(sources: tuple[str, ...], *selectors: str) -> Side:
     return mean(*(robust(fuzzer=f, select=s) for f in sources for s in selectors))
@@ -154,7 +94,7 @@ def robot_claims() -> Iterator[Claim]:
 
 
 def cagfuzz_claims() -> Iterator[Claim]:
-  lenets = ("lenet1", "lenet4", "lenet5")
+  lenets = measures.LENETS
   ours = value("Clean", label="cagfuzz")
   foreign = mean(
     *(
@@ -196,6 +136,17 @@ def lbt_claims() -> Iterator[Claim]:
   for name in ("random", "coverage", "lsa", "dsa", "deepgini"):
     sides = (apfd("lbt, published"), apfd(name))
     yield Claim(f"Its APFD beats `{name}`", "prioritisers", *sides, white_box=False)
+  for name in ("random", "deepgini"):
+    sides = (value("APFD", label=each) for each in ("lbt", name))
+    text = f"On its own targets, its APFD beats `{name}`"
+    yield Claim(text, "targets", *sides, white_box=False)
+  for text, other in {
+    "no cases": {"of": "control"},
+    "a random choice": {"of": "retrained", "label": "random"},
+  }.items():
+    ours = value("Transfer, fgsm", of="retrained", label="lbt")
+    text = f"Retraining on its choice beats {text}"
+    yield Claim(text, "targets", ours, value("Transfer, fgsm", **other))
   for rate in ("0.003", "0.1"):
     sides = (value("RAUC", label=f"rate{each}") for each in ("0.03", rate))
     text = f"A rate of 0.03 ranks better than {rate}, by RAUC"
@@ -212,62 +163,27 @@ def verdict(found: Estimate, paper: float | None) -> str:
   return "fails" if smaller or high < 0 else "undecided"
 
 
-_kept = functools.cache(keep.kept)
+def judged(claim: Claim, dataset: str, paper: float | None, white_box: bool) -> str:
+  def difference(scores: measures.Scores) -> float:
+    return claim.scale * (claim.more(scores, white_box) - claim.less(scores, white_box))
 
-
-def difference(claim: Claim, dataset: str, white_box: bool) -> Estimate | None:
-  runs, found = _kept(claim.study), []
-  for seed in SEEDS:
-    scores = Scores(runs, dataset, seed)
-    try:
-      more, less = (side(scores, white_box) for side in (claim.more, claim.less))
-    except LookupError:
-      continue
-    found.append(claim.scale * (more - less))
-  return Estimate.of(found) if found else None
-
-
-def judged(found: Estimate | None, paper: float | None, digits: int) -> str:
+  found, digits = measures.estimate(claim.study, dataset, difference), claim.scale > 1
   if found is None:
-    return "not run"
-  reach = "" if found.reach is None else f" ± {found.reach:.{digits}f}"
-  seeds = "" if found.seeds == len(SEEDS) else f" ({found.seeds} of 3 seeds)"
-  return f"{found.mean:+z.{digits}f}{reach}{seeds}: {verdict(found, paper)}"
+    return "" if white_box else "not run"
+  reach = "" if found.reach is None else f" ± {found.reach:.{digits:d}f}"
+  seeds = {1: " (one seed)", 2: " (two seeds)"}.get(found.seeds, "")
+  return f"{found.mean:+z.{digits:d}f}{reach}{seeds}: {verdict(found, paper)}"
 
 
-def claims_table(claims: Iterator[Claim]) -> list[str]:
+def table(claims: Iterator[Claim]) -> list[str]:
   lines = ["| Claim | Study | Data | Paper | Ours | Ours, white-box |"]
   lines.append("|---|---|---|--:|---|---|")
   for claim in claims:
-    heads, digits = [claim.text, f"`{claim.study}`"], int(claim.scale > 1)
-    for (dataset, name), paper in zip(DATASETS.items(), claim.paper, strict=True):
-      cells = [name, "" if paper is None else f"{paper:+}"]
-      cells.append(judged(difference(claim, dataset, False), paper, digits))
-      fresh = claim.white_box and judged(
-        difference(claim, dataset, True), paper, digits
-      )
-      cells.append(fresh if fresh and fresh != "not run" else "")
+    heads = [claim.text, f"`{claim.study}`"]
+    for dataset, paper in zip(claim.datasets, claim.paper, strict=False):
+      cells = [measures.DATASETS[dataset], "" if paper is None else f"{paper:+}"]
+      cells.append(judged(claim, dataset, paper, False))
+      cells.append(judged(claim, dataset, paper, True) if claim.white_box else "")
       lines.append(f"| {' | '.join([*heads, *cells])} |")
       heads = ["", ""]
   return lines
-
-
-TABLES: dict[str, Callable[[], list[str]]] = {
-  "twinfuzz": lambda: claims_table(twinfuzz_claims()),
-  "robot": lambda: claims_table(robot_claims()),
-  "cagfuzz": lambda: claims_table(cagfuzz_claims()),
-  "lbt": lambda: claims_table(lbt_claims()),
-}
-
-
-def rewritten(page: str) -> str:
-  """Each table follows a comment with its name."""
-
-  def table(match: re.Match) -> str:
-    return f"<!-- {match[1]} -->\n" + "".join(f"{x}\n" for x in TABLES[match[1]]())
-
-  return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, page)
-
-
-if __name__ == "__main__":
-  PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The page of claims says what the kept results do."""
+"""The pages of claims and studies say what the kept results do."""
 
 import pathlib
 
@@ -8,17 +8,17 @@ from twinfuzz_jax.report._pooling import Estimate
 
 
 @pytest.fixture
-def claims(monkeypatch):
+def tables(monkeypatch):
   monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1])
-  from experiments import claims
+  from experiments import tables
 
-  return claims
+  return tables
 
 
-def test_the_page_is_current(claims):
-  page = claims.PAGE.read_text(encoding="utf-8")
-  assert page.count("| Claim |") == 4
-  assert claims.rewritten(page) == page
+def test_the_pages_are_current(tables):
+  pages = "".join(page.read_text(encoding="utf-8") for page in tables.PAGES)
+  assert all(f"<!-- {name} -->" in pages for name in tables.tables())
+  assert tables.rewritten(pages) == pages
 
 
 @pytest.mark.parametrize(
@@ -33,5 +33,5 @@ def test_the_page_is_current(claims):
     (9, None, 7, "undecided"),
   ],
 )
-def test_a_verdict_follows_the_interval(claims, mean, reach, paper, verdict):
-  assert claims.verdict(Estimate(mean, reach, 3), paper) == verdict
+def test_a_verdict_follows_the_interval(tables, mean, reach, paper, verdict):
+  assert tables.claims.verdict(Estimate(mean, reach, 3), paper) == verdict
