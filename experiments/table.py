@@ -1,6 +1,6 @@
 """Prints a table of the docs from the results kept for one experiment.
 
-python experiments/table.py fashion_mnist_lenet5
+python experiments/table.py cifar10_resnet20
 """
 
 import json
