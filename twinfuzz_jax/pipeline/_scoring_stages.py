@@ -195,7 +195,7 @@ def add_scoring(
   with_twin = key | job.facts.key("vulnerable")
   if source:
     run = functools.partial(_freeze, job, source, split, frozen_file)
-    title = f"Freezing the transfer set on the {source} model"
+    title = f"Freezing the transfer set on the model `{source}`"
     job.add(Stage(frozen, title, with_twin, run, [source], [frozen_file]))
 
   evaluations = []
