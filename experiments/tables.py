@@ -72,12 +72,16 @@ def _twinfuzz() -> dict[str, list[str]]:
   across = functools.partial(attacked, measures.CROSSED)
   columns = scored(**same, Across=across) | own("Origins broken")
   ablations = by("label", "NoAM", "NoSS", "NoLIB", study="ablations")
-  frozen = scored(**{a: column(f"Transfer, {a}") for a in ATTACKS})
   weights = {
     f"{beta}, {weight}": {"label": f"beta{beta}_lambda{weight}"}
     for beta in (0, 10)
     for weight in (0, 1, 10)
   }
+
+  def larger(study: str, dataset: str, *attacks: str) -> list[str]:
+    frozen = scored(**{a: column(f"Transfer, {a}") for a in attacks})
+    return table(study, rows, frozen | own("Cases", "Origins broken"), [dataset])
+
   return {
     "same_attack": table("same_attack", rows | ablations, columns),
     "lenet4": table("lenet4", rows, columns),
@@ -86,13 +90,9 @@ def _twinfuzz() -> dict[str, list[str]]:
       models("control") | by("label", "none") | weights,
       scored(bim=same["bim"]) | own("Faults", "Origins broken"),
     ),
-  } | {
-    study: table(study, rows, frozen | own("Cases", "Origins broken"), [dataset])
-    for study, dataset in (
-      ("cifar10", "cifar10"),
-      ("pacs", "pacs"),
-      ("imagenet", "imagenet_sample"),
-    )
+    "cifar10": larger("cifar10", "cifar10", *ATTACKS),
+    "pacs": larger("pacs", "pacs", "bim"),
+    "imagenet": larger("imagenet", "imagenet_sample", "bim"),
   }
 
 
@@ -113,7 +113,9 @@ def _robot() -> dict[str, list[str]]:
   return {
     "fol": table("fol", by("label", "0%", "5%", "10%"), fols | measured),
     "selectors": table("selectors", models("resistant", "control") | chosen, both),
-    "fuzzed_tests": table("fuzzed_tests", by("label", "control", *selectors), faults),
+    "fuzzed_tests": table(
+      "fuzzed_tests", by("label", "control", *selectors), faults | measured
+    ),
     "equal_time": table(
       "equal_time",
       models("control") | by("label", "none", *timed),
