@@ -122,7 +122,8 @@ def cagfuzz_claims() -> Iterator[Claim]:
     ("clean accuracy", "Clean", "control"),
   ):
     sides = (value(measure, model="lenet5", label=name) for name in ("cagfuzz", other))
-    yield Claim(f"RQ3: its cases raise {text}", "fresh_weights", *sides)
+    text, final = f"RQ3: its cases raise {text}", measure.endswith("epoch 4")
+    yield Claim(text, "fresh_weights", *sides, white_box=final)
 
 
 def lbt_claims() -> Iterator[Claim]:

@@ -2,7 +2,8 @@
 
 python -m experiments.cagfuzz.few_images  # After errors.toml, whose CycleGANs it uses.
 
-Not run.
+It took 6 minutes of one EPYC core. CAGFuzz's cases add under a point, as plain copies
+do. The figures are in docs/studies.md.
 """
 
 import pathlib

@@ -5,7 +5,8 @@ python -m experiments.cagfuzz.fresh_weights  # After errors.toml and errors_lene
 The cases come from test images, as in the paper. Scores are on the other origins'
 cases, and on the test images that no added case came from.
 
-Not run.
+It took 5 minutes of one EPYC core. The cases add under a point. The figures are in
+docs/studies.md.
 """
 
 import pathlib

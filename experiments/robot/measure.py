@@ -3,7 +3,7 @@
 python -m experiments.robot.measure fol           # After fol.toml.
 python -m experiments.robot.measure fuzzed_tests  # After it and selectors.toml.
 
-Not run.
+Each sweep's file gives the time and the result.
 """
 
 import collections
