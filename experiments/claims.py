@@ -20,6 +20,7 @@ class Claim(NamedTuple):
   less: Side
   paper: tuple[float | None, ...] = (None, None)  # By data set.
   scale: int = 100
+  digits: int = 1
   white_box: bool = True
   datasets: tuple[str, ...] = measures.SMALL
 
@@ -66,10 +67,11 @@ def twinfuzz_claims() -> Iterator[Claim]:
 
 def robot_claims() -> Iterator[Claim]:
   fols, fuzzed = measures.FOLS, measures.COVERAGE_FUZZERS
+  of_fol = {"scale": 1, "digits": 2, "white_box": False}
   sides = (value(*fols, label=share) for share in ("0%", "10%"))
-  yield Claim("RQ1: retraining lowers FOL", "fol", *sides, white_box=False)
+  yield Claim("RQ1: retraining lowers FOL", "fol", *sides, **of_fol)
   sides = (value(each, label="0%") for each in fols)
-  yield Claim("RQ1: PGD has a lower FOL than FGSM", "fol", *sides, white_box=False)
+  yield Claim("RQ1: PGD has a lower FOL than FGSM", "fol", *sides, **of_fol)
 
   def chosen(sources: tuple[str, ...], *selectors: str) -> Side:
     return mean(*(robust(fuzzer=f, select=s) for f in sources for s in selectors))
@@ -112,9 +114,10 @@ def cagfuzz_claims() -> Iterator[Claim]:
     text = f"RQ1: on few images, its cases beat {text}"
     yield Claim(text, "few_images", ours, other, (paper, None))
   ours = value("Origins broken", label="cagfuzz")
+  counted = {"scale": 1, "digits": 0, "white_box": False}
   for name, paper in {"fgsm": 732, "deephunter": 224, "deepxplore": 860}.items():
     text, other = f"RQ2: more errors than `{name}`", value("Origins broken", label=name)
-    yield Claim(text, "errors", ours, other, (paper, None), scale=1, white_box=False)
+    yield Claim(text, "errors", ours, other, (paper, None), **counted)
   for text, measure, other in (
     ("accuracy on test images and cases", "Test images and cases, epoch 4", "control"),
     ("it more than their origins do", "Test images and cases, epoch 4", "origins"),
@@ -168,12 +171,12 @@ def judged(claim: Claim, dataset: str, paper: float | None, white_box: bool) -> 
   def difference(scores: measures.Scores) -> float:
     return claim.scale * (claim.more(scores, white_box) - claim.less(scores, white_box))
 
-  found, digits = measures.estimate(claim.study, dataset, difference), claim.scale > 1
+  found, digits = measures.estimate(claim.study, dataset, difference), claim.digits
   if found is None:
     return "" if white_box else "not run"
-  reach = "" if found.reach is None else f" ± {found.reach:.{digits:d}f}"
+  reach = "" if found.reach is None else f" ± {found.reach:.{digits}f}"
   seeds = {1: " (one seed)", 2: " (two seeds)"}.get(found.seeds, "")
-  return f"{found.mean:+z.{digits:d}f}{reach}{seeds}: {verdict(found, paper)}"
+  return f"{found.mean:+z.{digits}f}{reach}{seeds}: {verdict(found, paper)}"
 
 
 def table(claims: Iterator[Claim]) -> list[str]:

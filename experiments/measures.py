@@ -22,6 +22,7 @@ SMALL, SEEDS = ("mnist", "fashion_mnist"), (0, 1, 2)
 ATTACKS, LENETS = ("deepfool", "bim", "mim"), ("lenet1", "lenet4", "lenet5")
 CROSSED = (("bim", "deepfool"), ("deepfool", "bim"), ("deepfool", "mim"))
 COVERAGE_FUZZERS = ("deepxplore", "dlfuzz", "adapt")
+# Named for `compare`, which prints every value times 100.
 FOLS = ("FOL in hundredths, fgsm", "FOL in hundredths, pgd")
 
 _kept = functools.cache(keep.kept)

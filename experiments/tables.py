@@ -52,8 +52,9 @@ def table(
       return ""
     if title in _COUNTS:
       return f"{found.mean:,.0f}"
-    reach = "" if found.reach is None else f" ± {100 * found.reach:.1f}"
-    return f"{100 * found.mean:.1f}{reach}"
+    scale, digits = (1, 2) if title.startswith("FOL") else (100, 1)
+    reach = "" if found.reach is None else f" ± {scale * found.reach:.{digits}f}"
+    return f"{scale * found.mean:.{digits}f}{reach}"
 
   lines = [f"| | | {' | '.join(columns)} |", "|---|---|" + "--:|" * len(columns)]
   for dataset in datasets:
