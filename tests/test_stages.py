@@ -23,7 +23,9 @@ def lone(twins, sample, tmp_path, monkeypatch):
 
 
 def test_with_no_adversarial_examples_the_twins_are_one_model(tmp_path):
-  twinfuzz("train", *SMALL, *BRIEF, "--adversarial_fraction=0", f"--workdir={tmp_path}")
+  flags = (*SMALL, *BRIEF, "--adversarial_fraction=0", f"--workdir={tmp_path}")
+  said = twinfuzz("train", *flags).err
+  assert "Copying the resistant model" in said and "Crafting" not in said
   weak, strong = (
     tmp_path / f"models/{n}/weights.npz" for n in ("vulnerable", "resistant")
   )

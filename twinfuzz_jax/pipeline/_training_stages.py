@@ -24,10 +24,16 @@ def _check_training(job: Job) -> None:
 
 
 def add_model(
-  job: Job, name: str, key: Any, run: Any, *after: str, due: Any = None
+  job: Job,
+  name: str,
+  key: Any,
+  run: Any,
+  *after: str,
+  due: Any = None,
+  verb: str = "Training",
 ) -> None:
   """Plans the stage that trains a model by `run`, or else copies the user's."""
-  title, rescued = f"Training the {name} model", f"{name}_last_good"
+  title, rescued = f"{verb} the {name} model", f"{name}_last_good"
 
   def copy() -> dict[str, Any]:
     job.save(name, job.model(name), trained=False)
@@ -68,7 +74,7 @@ def add_examples(job: Job) -> None:
     return {"examples": len(examples)}
 
   key = job.facts.key("vulnerable", "eps", "norm", "adversarial_fraction")
-  title = "Crafting FGSM and PGD examples"
+  title = "Crafting FGSM and PGD examples" if s.adversarial_fraction else ""
   job.add(Stage(EXAMPLES, title, key, run, [VULNERABLE], [_EXAMPLES_FILE]))
 
 
@@ -105,7 +111,8 @@ def add_twins(job: Job) -> None:
   else:
     add_model(job, VULNERABLE, copied, None)
   add_examples(job)
-  add_model(job, RESISTANT, trained, resistant, VULNERABLE, EXAMPLES)
+  verb = "Training" if s.adversarial_fraction else "Copying"
+  add_model(job, RESISTANT, trained, resistant, VULNERABLE, EXAMPLES, verb=verb)
 
 
 def add_start(job: Job) -> str:
