@@ -17,6 +17,7 @@ _IMAGENET_CLASSES = 1000
 class Order(NamedTuple):
   names: tuple[str, ...]  # By label.
   labels: Mapping[str, int]  # Of the classes as the data set calls them.
+  guessed: bool = False  # Nothing but the natural order of the names decided it.
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
@@ -134,7 +135,7 @@ def of_folders(
     return _of_wnids(found, model, synsets)
   labels = match(found, model)
   if len(labels) == len(found):
-    return Order(tuple(model), labels)
+    return Order(tuple(model), labels, guessed=tuple(model) == indices(len(model)))
   if labels and tuple(model) != indices(len(model)):
     _progress.log.warning(
       "The model's classes do not single out %s, so its order is not used. If these "
@@ -147,7 +148,7 @@ def of_folders(
       f"There is only one class folder, {names[0]}. Name that folder itself to use its "
       "pictures without labels, or list all classes in --class_names."
     )
-  return follow(found, names, "the training classes")
+  return follow(found, names, "the training classes")._replace(guessed=True)
 
 
 def of_arrays(

@@ -153,6 +153,9 @@ class Dataset:
     class_names: Empty without labels.
     whole: Where only one split exists, all of it; `test` is then a fixed fifth.
     fifth: Then a hash of which images those are. It depends on the labels.
+    guessed_order: Whether the classes are merely in the natural order of their
+      folder or table names, because neither the caller, the data nor a model's
+      own names gave an order.
   """
 
   train: Split
@@ -160,3 +163,4 @@ class Dataset:
   class_names: tuple[str, ...]
   whole: Split | None = None
   fifth: str = ""
+  guessed_order: bool = False

@@ -1,11 +1,20 @@
 """Opens a data set from whatever names it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _resize
-from twinfuzz_jax.data import _classes, _dataset, _decode, _formats, _pictures, _readers
+from twinfuzz_jax.data import (
+  _classes,
+  _dataset,
+  _decode,
+  _formats,
+  _pictures,
+  _readers,
+  _release,
+)
 from twinfuzz_jax.data._formats import SAMPLE, Name
 
 _TEST_SHARE = 0.2
@@ -44,8 +53,8 @@ def _order(
   sets: Sequence[_readers.Found],
   given: Sequence[str],
   model: Sequence[str],
-) -> tuple[tuple[str, ...], list[list[int] | None]]:
-  """The class names, if known, and what each part's labels become, if they change."""
+) -> tuple[tuple[str, ...], list[list[int] | None], bool]:
+  """The class names, what each part's labels become, and if the order is a guess."""
   folders = [_folders(part) for part in parts]
   present = [name for names in folders for name in names]
   stored = sets[0].class_names or sets[-1].class_names
@@ -73,12 +82,17 @@ def _order(
     if not model and numbered and numbered[0] is not None:
       model = _classes.indices(numbered[0].max(initial=0) + 1)
     order = _classes.of_folders(folders[0], folders[-1], model, synsets)
+    order = order._replace(guessed=order.guessed and not numbered)
   else:
-    return (), tables
-  return order.names, [
-    [order.labels[name] for name in names] if names else table
-    for names, table in zip(folders, tables, strict=True)
-  ]
+    return (), tables, False
+  return (
+    order.names,
+    [
+      [order.labels[name] for name in names] if names else table
+      for names, table in zip(folders, tables, strict=True)
+    ],
+    order.guessed,
+  )
 
 
 def _to_splits(
@@ -158,6 +172,7 @@ def load(
   class_names: Sequence[str] | None = None,
   model_classes: Sequence[str] | None = None,
   test_domain: str | None = None,
+  labels: Name | None = None,
 ) -> _dataset.Dataset:
   """Opens a data set. Of a lone split, a fixed fifth is held out as the test split.
 
@@ -183,6 +198,9 @@ def load(
     model_classes: A trained model's class names. If they cover the data set's,
       labels follow the model. Otherwise folders are in natural order.
     test_domain: The domain of a `domain/class` tree that is the test split.
+    labels: A CSV or TSV table with a picture's file name and its class in each row,
+      or "none" to ignore every table. By default, a table beside the pictures is
+      used if there is no doubt about which.
   """
   size = None if image_size is None else _check_size(image_size)
   parts, sets = _find(name, test, layout, test_domain)
@@ -190,7 +208,7 @@ def load(
     () if names is None else tuple(map(str, names))
     for names in (class_names, model_classes)
   )
-  names, tables = _order(parts, sets, given, model)
+  names, tables, guessed = _order(parts, sets, given, model)
   splits, names = _label(_to_splits(parts, size, channels, resize), names, tables, name)
   if test is not None and splits[0].source == splits[1].source:
     raise _errors.InputError(
@@ -216,4 +234,13 @@ def load(
     names,
     None if whole is None else whole.first(test_size),
     "" if whole is None else test_split.with_labels(None).fingerprint(),
+    guessed,
   )
+
+
+def load_as_first_release(
+  name: Name = SAMPLE, test: Name | None = None, **settings: Any
+) -> _dataset.Dataset:
+  """`load` by the first release's rules, for the work directories that it started."""
+  with _release.first():
+    return load(name, test, **settings)
