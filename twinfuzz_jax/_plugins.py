@@ -1,7 +1,7 @@
 """Resolves a built-in name or a user's `module:function`."""
 
-import hashlib
 import importlib
+import importlib.machinery
 import inspect
 import os
 import pathlib
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, _sources
 
 T = TypeVar("T")
 
@@ -31,13 +31,31 @@ def optional(module: str, purpose: str, *requirements: str) -> Any:
     ) from error
 
 
-def resolve(reference: str) -> Callable[..., Any]:
-  """Imports `module:function`, looking in the current folder too."""
-  module_name, _, function = reference.partition(":")
-  if os.getcwd() not in sys.path:
-    sys.path.append(os.getcwd())
+def _import(name: str) -> Any:
+  """Imports a module. One in the current folder goes before an installed one."""
+  top, here = name.partition(".")[0], os.getcwd()
+  local = importlib.machinery.PathFinder.find_spec(top, [here])
+  if local and local.origin and top in sys.modules:
+    loaded = getattr(sys.modules[top], "__file__", None)
+    if loaded != local.origin and _sources.is_library(top, loaded):
+      raise _errors.InputError(
+        f"{local.origin} has the name of a library that is in use. Rename it."
+      )
+  # Afterwards the folder comes last, so that its files hide no library from us.
+  if here not in sys.path:
+    sys.path.append(here)
+  sys.path.insert(0, here)
   try:
-    module = importlib.import_module(module_name)
+    return importlib.import_module(name)
+  finally:
+    sys.path.remove(here)
+
+
+def resolve(reference: str) -> Callable[..., Any]:
+  """Imports `module:function`, looking in the current folder first."""
+  module_name, _, function = reference.partition(":")
+  try:
+    module = _import(module_name)
   except ModuleNotFoundError as error:
     raise _errors.InputError(
       f"Cannot import {reference}: {error}. Install that module, or run from the "
@@ -49,13 +67,23 @@ def resolve(reference: str) -> Callable[..., Any]:
   return getattr(module, function)
 
 
-def fingerprint(name: str) -> str:
-  """A built-in name itself; for a reference, with a hash of its module's source."""
+def _with_source(name: str, helpers: Callable[[str], list[pathlib.Path]]) -> str:
   if not is_reference(name):
     return name
   resolve(name)
-  source = pathlib.Path(inspect.getfile(sys.modules[name.partition(":")[0]]))
-  return f"{name} (source {hashlib.sha256(source.read_bytes()).hexdigest()[:12]})"
+  module = name.partition(":")[0]
+  files = [pathlib.Path(inspect.getfile(sys.modules[module])), *helpers(module)]
+  return f"{name} (source {_sources.digest(files)})"
+
+
+def fingerprint(name: str) -> str:
+  """A built-in name itself; a reference, with a hash of the user's code behind it."""
+  return _with_source(name, _sources.helpers)
+
+
+def first_release_fingerprint(name: str) -> str:
+  """As release 0.1 recorded it: a hash of the named module alone."""
+  return _with_source(name, lambda _: [])
 
 
 def find(
