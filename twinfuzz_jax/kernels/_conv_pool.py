@@ -12,10 +12,9 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.interpreters import ad, batching
 
 from twinfuzz_jax.kernels import _chunks, _conv, _native, _trilinear
+from twinfuzz_jax.kernels import _jax_internals as internals
 
 _CLOSED = 4  # Winners 0 to 3 number a window's pixels, row by row.
 
@@ -80,14 +79,14 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
   y, winners = _forward_p.bind(*primals, **params)
   pick = functools.partial(_linear_p.bind, wanted=_trilinear.OUTPUT, **params)
   terms = []
-  if not isinstance(dx, ad.Zero):
+  if not isinstance(dx, internals.Zero):
     terms.append(pick(dx, w, winners))
-  if not isinstance(dw, ad.Zero):
+  if not isinstance(dw, internals.Zero):
     terms.append(pick(x, dw, winners))
-  if not isinstance(dbias, ad.Zero):
+  if not isinstance(dbias, internals.Zero):
     terms.append(jnp.where(winners == _CLOSED, 0, dbias))
   dy = _trilinear.total(terms, y)
-  return (y, winners), (dy, ad.Zero(jax.typeof(winners).to_tangent_aval()))
+  return (y, winners), (dy, internals.Zero(jax.typeof(winners).to_tangent_aval()))
 
 
 def _batched(operands: Any, axes: Any, *, shape: Any, **rest: Any) -> tuple[Any, Any]:
@@ -98,7 +97,7 @@ def _batched(operands: Any, axes: Any, *, shape: Any, **rest: Any) -> tuple[Any,
 
 
 _linear_p = _trilinear.primitive("twinfuzz_winners", _plain_linear, _cpu_linear)
-_forward_p = core.Primitive("twinfuzz_conv_relu_pool")
+_forward_p = internals.Primitive("twinfuzz_conv_relu_pool")
 _forward_p.multiple_results = True
 _trilinear.define(_forward_p, _plain_forward, _cpu_forward)
 _forward_p.def_abstract_eval(
@@ -107,8 +106,7 @@ _forward_p.def_abstract_eval(
     for t in (x.dtype, np.uint8)
   ]
 )
-ad.primitive_jvps[_forward_p] = _jvp
-batching.primitive_batchers[_forward_p] = _batched
+internals.set_rules(_forward_p, jvp=_jvp, vmap=_batched)
 
 
 def conv_relu_pool(

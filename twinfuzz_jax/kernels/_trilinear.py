@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+
+from twinfuzz_jax.kernels import _jax_internals as internals
 
 IMAGE, WEIGHTS, OUTPUT = range(3)
 BFLOAT16 = "BF16_BF16_F32"  # A precision: factors in 16 bits, sums in 32.
@@ -20,7 +20,7 @@ BFLOAT16 = "BF16_BF16_F32"  # A precision: factors in 16 bits, sums in 32.
 
 def precision() -> str | None:
   """The matmul precision in force, which lowering would no longer see."""
-  return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+  return internals.matmul_precision()
 
 
 def total(terms: Sequence[jax.Array], like: jax.Array) -> jax.Array:
@@ -28,7 +28,9 @@ def total(terms: Sequence[jax.Array], like: jax.Array) -> jax.Array:
 
 
 def define(
-  primitive: core.Primitive, plain: Callable[..., Any], cpu: Callable[..., Any] | None
+  primitive: internals.Primitive,
+  plain: Callable[..., Any],
+  cpu: Callable[..., Any] | None,
 ) -> None:
   """Gives a primitive its eager form and its lowerings."""
 
@@ -43,8 +45,7 @@ def define(
   primitive.def_impl(eager)
   for platform, function in ((None, plain), ("cpu", cpu)):
     if function:
-      rule = mlir.lower_fun(function, multiple_results=primitive.multiple_results)
-      mlir.register_lowering(primitive, rule, platform=platform)
+      internals.set_lowering(primitive, function, platform)
 
 
 def batch(
@@ -71,13 +72,13 @@ def batch(
 
 def primitive(
   name: str, plain: Callable[..., jax.Array], cpu: Callable[..., jax.Array] | None
-) -> core.Primitive:
+) -> internals.Primitive:
   """A primitive `(a, b, *masks, wanted, shape, **settings)`.
 
   `a` and `b` are the two of (x, w, y) that are not wanted, in that order, and
   `shape` is the result's. Masks are per image and have no derivative.
   """
-  p = core.Primitive(name)
+  p = internals.Primitive(name)
   define(p, plain, cpu)
   p.def_abstract_eval(lambda a, *_, shape, **__: a.update(shape=shape, weak_type=False))
 
@@ -88,9 +89,9 @@ def primitive(
     cotangent: Any, a: Any, b: Any, *masks: Any, wanted: int, shape: Any, **rest: Any
   ) -> list[Any]:
     results: list[Any] = [None] * (2 + len(masks))
-    if not isinstance(cotangent, ad.Zero):
+    if not isinstance(cotangent, internals.Zero):
       roles = dict(zip(given(wanted), (a, b), strict=True)) | {wanted: cotangent}
-      which = 0 if ad.is_undefined_primal(a) else 1
+      which = 0 if internals.is_undefined_primal(a) else 1
       role = given(wanted)[which]
       operands = [roles[other] for other in given(role)]
       results[which] = p.bind(
@@ -116,11 +117,9 @@ def primitive(
     terms = [
       p.bind(*pair, *masks, **params)
       for pair in ((da, b), (a, db))
-      if not any(isinstance(each, ad.Zero) for each in pair)
+      if not any(isinstance(each, internals.Zero) for each in pair)
     ]
     return result, total(terms, result)
 
-  ad.primitive_jvps[p] = jvp
-  ad.primitive_transposes[p] = transpose
-  batching.primitive_batchers[p] = batched
+  internals.set_rules(p, jvp=jvp, vmap=batched, transpose=transpose)
   return p

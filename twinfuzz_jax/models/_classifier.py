@@ -14,7 +14,18 @@ from twinfuzz_jax import _errors, _resize
 
 Arrays = dict[str, jax.Array]
 
+CHANNEL_ORDERS = ("rgb", "bgr")
 _STATIC = {"static": True}
+
+
+def check_channel_order(order: str, input_shape: tuple[int, ...]) -> None:
+  if order not in CHANNEL_ORDERS:
+    raise _errors.unknown("channel order", order, CHANNEL_ORDERS)
+  if order != "rgb" and input_shape[-1] != 3:
+    raise _errors.InputError(
+      f"--channel_order={order} needs a model of three colour channels, but this one "
+      f"takes {input_shape[-1]}. Leave it out."
+    )
 
 
 class Layer(NamedTuple):
@@ -80,14 +91,16 @@ class Classifier:
   """A model as a pytree: its weights are leaves, so new weights never recompile.
 
   Calling it is inference, from `[B, H, W, C]` or `[H, W, C]` floats in [0, 1] to
-  logits. It applies `(images - mean) / std` itself.
+  logits. Images are always RGB. It puts their channels in the model's order, and
+  then applies `(images - mean) / std`, itself.
 
   Attributes:
     params: What training changes by gradient.
     state: The rest, such as BatchNorm's running statistics.
     input_shape: (H, W, C)
-    mean: One, or one per channel.
+    mean: One, or one per channel in the model's order.
     resize: For picture files.
+    channel_order: The order in which the network takes colours: "rgb" or "bgr".
   """
 
   params: Arrays
@@ -98,6 +111,7 @@ class Classifier:
   mean: tuple[float, ...] = dataclasses.field(metadata=_STATIC, default=(0.0,))
   std: tuple[float, ...] = dataclasses.field(metadata=_STATIC, default=(1.0,))
   resize: _resize.Resize = dataclasses.field(metadata=_STATIC, default=_resize.Resize())
+  channel_order: str = dataclasses.field(metadata=_STATIC, default="rgb")
 
   def __call__(self, images: jax.typing.ArrayLike) -> jax.Array:
     images = jnp.asarray(images)
@@ -112,6 +126,9 @@ class Classifier:
       raise _errors.InputError(
         f"The model takes floats in [0, 1], not {images.dtype}. Divide bytes by 255."
       )
+    if self.channel_order != "rgb":
+      check_channel_order(self.channel_order, self.input_shape)
+      images = images[..., ::-1]
     if any(self.mean) or set(self.std) != {1}:
       images = (images - jnp.array(self.mean)) / jnp.array(self.std)
     return self.network.apply(self.params, self.state, images, key)

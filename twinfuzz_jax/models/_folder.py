@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _resize
-from twinfuzz_jax.models import _builtin, _classifier, _rewrite
+from twinfuzz_jax.models import _builtin, _classifier, _fingerprint
 
-FORMAT_VERSION = 1
+# Version 2 adds `channel_order`. Only a model that needs it is written as version 2,
+# which the first release refuses instead of feeding the model the wrong colours.
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 _REMEDY = "Restore the folder from a copy, or train the model again."
 
@@ -71,7 +73,7 @@ def save(
     folder.mkdir()
     source = classifier.network.save(folder, classifier.params, classifier.state)
     description = {
-      "format_version": FORMAT_VERSION,
+      "format_version": 1,
       "source": {"format": classifier.source_format, **source},
       "input_shape": classifier.input_shape,
       "class_names": classifier.class_names,
@@ -80,6 +82,8 @@ def save(
       "resize": dataclasses.asdict(classifier.resize),
       "trained_on": sorted(set(trained_on)),
     }
+    if classifier.channel_order != "rgb":
+      description |= {"format_version": 2, "channel_order": classifier.channel_order}
     _files.write_json(folder / DESCRIPTION, description)
     np.savez(folder / "weights.npz", allow_pickle=False, **_flat(classifier))
 
@@ -135,6 +139,7 @@ def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Clas
       groups["state"],
       _network(folder, description, define),
       resize=_resize.Resize(**description["resize"]),
+      channel_order=description.get("channel_order", "rgb"),
       **{
         k: tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")
       },
@@ -149,21 +154,26 @@ def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Clas
   return classifier
 
 
-def _structure(classifier: _classifier.Classifier) -> str:
-  network = classifier.network
-  if isinstance(network, _builtin.Builtin):
-    return repr(network)
-  if digest := getattr(network, "digest", None):
-    return digest
-  image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
-  trace = jax.make_jaxpr(lambda *args: network.apply(*args).logits)
-  with jax.default_matmul_precision("highest"):
-    return _rewrite.digest(trace(classifier.params, classifier.state, image, None))
-
-
 def fingerprint(classifier: _classifier.Classifier) -> str:
-  """A hash of the structure, a plug-in's source, the weights and the normalisation."""
-  settings = [_structure(classifier), classifier.mean, classifier.std]
+  """A hash of the structure, a plug-in's source, the weights and the normalisation.
+
+  An upgrade of JAX, Flax or Keras does not change it.
+  """
+  return _with_weights(_fingerprint.structure(classifier), classifier)
+
+
+def first_release_fingerprint(classifier: _classifier.Classifier) -> str:
+  """The fingerprint that the first release stored in its work directories.
+
+  For a Keras, JAX or hub model it matches only under the JAX release of that time.
+  """
+  return _with_weights(_fingerprint.first_release_structure(classifier), classifier)
+
+
+def _with_weights(structure: str, classifier: _classifier.Classifier) -> str:
+  settings = [structure, classifier.mean, classifier.std]
+  if classifier.channel_order != "rgb":
+    settings.append(classifier.channel_order)
   digest = hashlib.sha256(json.dumps(settings).encode())
   for name, array in _flat(classifier).items():
     digest.update(name.encode() + array.tobytes())

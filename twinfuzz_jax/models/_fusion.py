@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from twinfuzz_jax import kernels
 from twinfuzz_jax.kernels import _conv
+from twinfuzz_jax.kernels import _jax_internals as internals
 
 _MAX_WEIGHTS = 2**15  # Past the cache, the kernel's sparse derivatives are the slower.
 _CHANNELS_LAST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
@@ -44,7 +44,9 @@ def block(
   return kernels.conv_relu_pool(x, kernel, bias, padding=pads)
 
 
-def _is(equation: core.JaxprEqn | None, name: str, params: Mapping[str, Any]) -> bool:
+def _is(
+  equation: internals.Equation | None, name: str, params: Mapping[str, Any]
+) -> bool:
   return (
     equation is not None
     and equation.primitive.name == name
@@ -52,25 +54,20 @@ def _is(equation: core.JaxprEqn | None, name: str, params: Mapping[str, Any]) ->
   )
 
 
-def _is_relu(equation: core.JaxprEqn | None) -> bool:
-  if equation is None or equation.primitive.name != "custom_jvp_call":
-    return False
-  source = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-  return source.startswith("relu at ") and "jax/_src/nn/" in source
-
-
 def of_equation(
-  last: core.JaxprEqn, makers: Mapping[Any, core.JaxprEqn], read: Callable[[Any], Any]
+  last: internals.Equation,
+  makers: Mapping[Any, internals.Equation],
+  read: Callable[[Any], Any],
 ) -> jax.Array | None:
   """The result of `last`, if it ends such a block. ReLU may come after the pooling."""
 
-  def before(equation: core.JaxprEqn | None) -> Any:
+  def before(equation: internals.Equation | None) -> Any:
     atom = equation.invars[0] if equation and equation.invars else None
-    return makers.get(atom) if isinstance(atom, core.Var) else None
+    return makers.get(atom) if isinstance(atom, internals.Var) else None
 
   pair = (last, before(last))
   pools = any(_is(each, "reduce_window_max", _HALVING) for each in pair)
-  if not (pools and any(map(_is_relu, pair))):
+  if not (pools and any(map(internals.is_relu, pair))):
     return None
   conv, bias = before(pair[1]), None
   if _is(conv, "add", {}):

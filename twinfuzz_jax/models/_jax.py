@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import linen, nnx, serialization
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models import _traced
+from twinfuzz_jax.models import _describe_code, _traced
 from twinfuzz_jax.models._classifier import Arrays
 
 # The usual names of a module's switch, with the value that means training.
@@ -44,11 +44,15 @@ class _Function:
   """A function of a batch. Whatever weights it has are constants."""
 
   format = "jax"
+  has_code = True
 
   def __init__(self, model: Any, definition: str | None) -> None:
     self.model = model
     self.definition = definition
     self.origin = _plugins.fingerprint(definition) if definition else "live"
+
+  def description(self) -> Any:
+    return _describe_code.describe(self.model)
 
   def weights(self) -> tuple[Arrays, Arrays]:
     return {}, {}

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models import _classifier, _keras_files, _traced
+from twinfuzz_jax.models import _classifier, _describe_keras, _keras_files, _traced
 from twinfuzz_jax.models._classifier import Arrays, Layer
 
 Shape = tuple[int, ...]
@@ -79,7 +79,8 @@ class _Keras:
     self.keras = _keras_files.library()
     self.model, self.h5, self.stored = model, h5, stored
     self.shape, self.convert = _image_layout(model, hint)
-    definition = stored.get("definition")
+    self.definition = definition = stored.get("definition")
+    self.has_code = "definition" in stored
     self.origin = _plugins.fingerprint(definition) if definition else stored["file"]
     if not model.built:
       model(jnp.zeros((1, *self.shape)))
@@ -88,6 +89,9 @@ class _Keras:
       id(v): f"{i}/{v.name.rstrip('_0123456789')}" for i, v in enumerate(model.weights)
     }
     self.trainable = {id(v) for v in model.trainable_weights}
+
+  def description(self) -> Any:
+    return _describe_keras.describe(self.model, self.keras)
 
   def weights(self) -> tuple[Arrays, Arrays]:
     params: Arrays = {}

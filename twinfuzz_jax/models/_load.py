@@ -14,6 +14,7 @@ import numpy as np
 from twinfuzz_jax import _errors, _plugins, _resize
 from twinfuzz_jax.models import (
   _builtin,
+  _classifier,
   _folder,
   _jax,
   _keras,
@@ -46,6 +47,7 @@ def load(
   resize: str | _resize.Resize | None = None,
   class_names: Sequence[str] | None = None,
   definition: str | None = None,
+  channel_order: str | None = None,
 ) -> Classifier:
   """Opens a trained model. No code runs but a `module:function` named here.
 
@@ -62,9 +64,12 @@ def load(
     class_names: In the order of the logits; by default "0", "1", ...
     definition: The `module:function` that a model folder was made from, if the
       folder asks for it.
+    channel_order: "rgb" or "bgr": the order in which the model takes colours; by
+      default its own. Images stay RGB, and are reversed for it. `mean` and `std`
+      are applied after that, so list them in the model's order.
   """
   classifier = _open(os.fspath(name), _shape(input_shape), definition)
-  return _with_settings(classifier, mean, std, resize, class_names)
+  return _with_settings(classifier, mean, std, resize, class_names, channel_order)
 
 
 def wrap(
@@ -75,6 +80,7 @@ def wrap(
   std: PerChannel = None,
   resize: str | _resize.Resize | None = None,
   class_names: Sequence[str] | None = None,
+  channel_order: str | None = None,
 ) -> Classifier:
   """Makes a classifier of a model in memory, which is left unchanged.
 
@@ -86,9 +92,10 @@ def wrap(
     std: See `load`.
     resize: See `load`.
     class_names: See `load`.
+    channel_order: See `load`.
   """
   classifier = _probe.checked(_adapt(model, _shape(input_shape), None))
-  return _with_settings(classifier, mean, std, resize, class_names)
+  return _with_settings(classifier, mean, std, resize, class_names, channel_order)
 
 
 def trained_on(name: str | os.PathLike[str]) -> list[str]:
@@ -212,12 +219,16 @@ def _with_settings(
   std: PerChannel,
   resize: str | _resize.Resize | None,
   class_names: Sequence[str] | None,
+  channel_order: str | None,
 ) -> Classifier:
   changes: dict[str, Any] = {
     name: _per_channel(name, given, classifier.input_shape[-1])
     for name, given in (("mean", mean), ("std", std))
     if given is not None
   }
+  if channel_order is not None:
+    _classifier.check_channel_order(channel_order, classifier.input_shape)
+    changes["channel_order"] = channel_order
   if isinstance(resize, str):
     resize = dataclasses.replace(classifier.resize, mode=resize)
   if resize is not None:

@@ -2,9 +2,9 @@
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax.kernels import _jax_internals as internals
 from twinfuzz_jax.models import _classifier, _rewrite
 
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
@@ -14,7 +14,7 @@ def are_probabilities(outputs: np.ndarray) -> bool:
   return outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-3)
 
 
-def draws_numbers(program: core.ClosedJaxpr) -> bool:
+def draws_numbers(program: internals.ClosedJaxpr) -> bool:
   return bool(_RANDOM.intersection(_rewrite.primitives(program.jaxpr)))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from twinfuzz_jax.kernels import _jax_internals as internals
 from twinfuzz_jax.models import _fusion, _ops
 
 # Each computes an equation's result, or returns None to leave the equation as it is.
@@ -81,16 +81,27 @@ FAST: Swaps = {
 }
 
 
-def primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
+def primitives(jaxpr: internals.Jaxpr) -> Iterator[str]:
   """The name of each equation's primitive, at any depth."""
   for equation in jaxpr.eqns:
     yield equation.primitive.name
-  for inner in core.subjaxprs(jaxpr):
-    yield from primitives(inner)
+    for inner in internals.inner_jaxprs(equation):
+      yield from primitives(inner)
+
+
+def constants(closed: internals.ClosedJaxpr) -> Iterator[Any]:
+  """The arrays and numbers that a traced function closed over, at any depth."""
+  yield from closed.consts
+  for equation in closed.jaxpr.eqns:
+    yield from (v.val for v in equation.invars if isinstance(v, internals.Literal))
+    for value in equation.params.values():
+      for inner in value if isinstance(value, tuple) else [value]:
+        if isinstance(inner, internals.ClosedJaxpr | internals.Jaxpr):
+          yield from constants(internals.close(inner))
 
 
 def replay(
-  closed: core.ClosedJaxpr, operands: Sequence[Any], swaps: Swaps
+  closed: internals.ClosedJaxpr, operands: Sequence[Any], swaps: Swaps
 ) -> Callable[[Any], Any]:
   """Evaluates a jaxpr with nested `jit`s inlined; returns a reader of its variables."""
   jaxpr = closed.jaxpr
@@ -98,7 +109,7 @@ def replay(
   values.update(zip(jaxpr.invars, operands, strict=True))
 
   def read(atom: Any) -> Any:
-    return atom.val if isinstance(atom, core.Literal) else values[atom]
+    return atom.val if isinstance(atom, internals.Literal) else values[atom]
 
   makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
   for equation in jaxpr.eqns:
@@ -110,7 +121,7 @@ def replay(
   return read
 
 
-def _call(closed: core.ClosedJaxpr, swaps: Swaps, *operands: Any) -> list[Any]:
+def _call(closed: internals.ClosedJaxpr, swaps: Swaps, *operands: Any) -> list[Any]:
   return list(map(replay(closed, operands, swaps), closed.jaxpr.outvars))
 
 
@@ -125,21 +136,15 @@ def rewritten(function: Callable[..., Any], swaps: Swaps) -> Callable[..., Any]:
   return call
 
 
-def _bind(equation: core.JaxprEqn, params: Any, *operands: Any) -> list[Any]:
-  primitive = equation.primitive
-  result = primitive.bind(*operands, **primitive.get_bind_params(params))
-  return list(result) if primitive.multiple_results else [result]
-
-
-def _equation(equation: core.JaxprEqn, swaps: Swaps, *operands: Any) -> list[Any]:
+def _equation(equation: internals.Equation, swaps: Swaps, *operands: Any) -> list[Any]:
   name, params = equation.primitive.name, equation.params
-  original = functools.partial(_bind, equation, params)
+  original = functools.partial(internals.bind, equation, params)
   if name == "jit":
     return _call(params["jaxpr"], swaps, *operands)
   if name in swaps:
     result = swaps[name](*operands, **params)
     return original(*operands) if result is None else [result]
-  inside = (p for inner in core.jaxprs_in_params(params) for p in primitives(inner))
+  inside = (p for inner in internals.inner_jaxprs(equation) for p in primitives(inner))
   if not swaps.keys() & inside:
     return original(*operands)
 
@@ -148,35 +153,43 @@ def _equation(equation: core.JaxprEqn, swaps: Swaps, *operands: Any) -> list[Any
     custom.defjvp(rewritten(functools.partial(jax.jvp, original), swaps))
     return custom(*operands)
   if name == "remat2":
-    body = functools.partial(_call, core.ClosedJaxpr(params["jaxpr"], ()), swaps)
+    body = functools.partial(_call, internals.close(params["jaxpr"]), swaps)
     return jax.checkpoint(body, policy=params["policy"])(*operands)
 
   def swapped(value: Any) -> Any:  # The bodies of loops and branches.
-    if isinstance(value, core.ClosedJaxpr):
+    if isinstance(value, internals.ClosedJaxpr):
       return jax.make_jaxpr(functools.partial(_call, value, swaps))(*value.in_avals)
     return tuple(map(swapped, value)) if type(value) is tuple else value
 
-  return _bind(equation, {k: swapped(v) for k, v in params.items()}, *operands)
+  return internals.bind(equation, {k: swapped(v) for k, v in params.items()}, *operands)
 
 
-def digest(*jaxprs: core.ClosedJaxpr) -> str:
-  """A hash of what the jaxprs compute, constants included, alike in any process."""
+def digest(*jaxprs: internals.ClosedJaxpr) -> str:
+  """A hash of what the jaxprs compute, alike in any process with this JAX release."""
   total = hashlib.sha256()
 
+  def add_equations(jaxpr: internals.Jaxpr) -> None:
+    numbers = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def number(atom: Any) -> Any:
+      return (
+        np.asarray(atom.val) if isinstance(atom, internals.Literal) else numbers[atom]
+      )
+
+    add([v.aval.str_short() for v in jaxpr.invars])
+    for e in jaxpr.eqns:
+      add([e.primitive.name, list(map(number, e.invars)), sorted(e.params.items())])
+      numbers.update({v: len(numbers) + i for i, v in enumerate(e.outvars)})
+    add(list(map(number, jaxpr.outvars)))
+
   def add(value: Any) -> None:
-    if isinstance(value, core.ClosedJaxpr):
-      add([value.jaxpr, *value.consts])
-    elif isinstance(value, core.Jaxpr):
-      numbers = {v: i for i, v in enumerate([*value.constvars, *value.invars])}
-
-      def number(atom: Any) -> Any:
-        return np.asarray(atom.val) if isinstance(atom, core.Literal) else numbers[atom]
-
-      add([v.aval.str_short() for v in value.invars])
-      for e in value.eqns:
-        add([e.primitive.name, list(map(number, e.invars)), sorted(e.params.items())])
-        numbers.update({v: len(numbers) + i for i, v in enumerate(e.outvars)})
-      add(list(map(number, value.outvars)))
+    if isinstance(value, internals.ClosedJaxpr):
+      add(1 + len(value.consts))
+      add_equations(value.jaxpr)
+      for constant in value.consts:
+        add(constant)
+    elif isinstance(value, internals.Jaxpr):
+      add_equations(value)
     elif isinstance(value, list | tuple):
       add(len(value))
       for item in value:

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from twinfuzz_jax import _errors, _progress
-from twinfuzz_jax.models import _classifier, _rewrite
+from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax.models import _classifier, _fingerprint, _rewrite
 from twinfuzz_jax.models._classifier import Arrays, Layer, Outputs
 
 Records = list[tuple[Layer, jax.Array]]
@@ -33,6 +33,11 @@ class Source(Protocol):
 
   format: str
   origin: str  # Tells apart models that compute alike but are saved differently.
+  definition: str | None  # The `module:function` whose code a saved copy needs.
+  has_code: bool  # Whether any of the user's own code runs in it.
+
+  def description(self) -> Any:
+    """Its structure as JSON, in terms that an upgrade of a library leaves alone."""
 
   def weights(self) -> tuple[Arrays, Arrays]:
     """Its `params` and `state`."""
@@ -50,16 +55,29 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-  """A source's computation, up to its logits, on the fast convolution."""
+  """A source's computation, up to its logits, on the fast convolution.
+
+  Attributes:
+    origin: See `Source`.
+    program: A hash of the traced computation, by which compiled code is cached. It
+      differs between releases of JAX.
+    structure: A hash of the network that is the same under any release.
+    definition: See `Source`.
+  """
 
   format: str
-  digest: str
+  origin: str
+  program: str
+  structure: str = dataclasses.field(repr=False, compare=False)
+  definition: str | None = dataclasses.field(repr=False, compare=False)
   layers: tuple[Layer, ...] = dataclasses.field(repr=False)
   apply: Callable[..., Outputs] = dataclasses.field(repr=False, compare=False)
   save: Callable[..., Mapping[str, Any]] = dataclasses.field(repr=False, compare=False)
 
 
-def _trace(source: Source, *args: Any) -> tuple[core.ClosedJaxpr, Any, list[Layer]]:
+def _trace(
+  source: Source, *args: Any
+) -> tuple[internals.ClosedJaxpr, Any, list[Layer]]:
   """A jaxpr without nested `jit`s, its result's structure, and the source's layers."""
   layers: list[Layer] = []
 
@@ -84,7 +102,7 @@ def _only_array(output: Any, batch: int) -> jax.Array:
   )
 
 
-def _behind_activation(jaxpr: core.Jaxpr, output: Any) -> Any:
+def _behind_activation(jaxpr: internals.Jaxpr, output: Any) -> Any:
   """The variable whose softmax or sigmoid `output` is; else `output`.
 
   The logarithm of the probabilities would be infinite on a confident model.
@@ -92,7 +110,7 @@ def _behind_activation(jaxpr: core.Jaxpr, output: Any) -> Any:
   makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
 
   def operands(atom: Any, primitive: str) -> Sequence[Any]:
-    while isinstance(atom, core.Var) and atom in makers:
+    while isinstance(atom, internals.Var) and atom in makers:
       name = makers[atom].primitive.name
       if name == primitive:
         return makers[atom].invars
@@ -104,6 +122,9 @@ def _behind_activation(jaxpr: core.Jaxpr, output: Any) -> Any:
   logits = output
   if sigmoid := operands(output, "logistic"):
     logits = sigmoid[0]
+  elif call := operands(output, "custom_jvp_call"):
+    if any(e.invars is call and _is_softmax_call(e) for e in jaxpr.eqns):
+      logits = call[0]
   elif ratio := operands(output, "div"):
     powers, total = operands(ratio[0], "exp"), operands(ratio[1], "reduce_sum")
     batch, classes = output.aval.shape
@@ -115,13 +136,25 @@ def _behind_activation(jaxpr: core.Jaxpr, output: Any) -> Any:
   return logits if logits.aval.size == output.aval.size else output
 
 
+def _is_softmax_call(equation: internals.Equation) -> bool:
+  """Newer releases of JAX trace a softmax as one call, with its steps inside."""
+  if equation.primitive.name != "custom_jvp_call" or len(equation.invars) != 1:
+    return False
+  (body,) = internals.inner_jaxprs(equation)
+  result: Any = body.outvars[0]
+  if len(body.outvars) != 1 or result.aval.ndim != 2:
+    return False
+  logits = _behind_activation(body, result)
+  return logits is not result and logits is body.invars[0]
+
+
 def _find_layers(
-  jaxpr: core.Jaxpr, names: Sequence[str], images: core.Var
+  jaxpr: internals.Jaxpr, names: Sequence[str], images: internals.Var
 ) -> list[tuple[Layer, Any]]:
   """Each convolution, product and pooling, after its bias, scaling and activation."""
 
-  def variables(equation: core.JaxprEqn) -> list[core.Var]:
-    return [v for v in equation.invars if isinstance(v, core.Var)]
+  def variables(equation: internals.Equation) -> list[internals.Var]:
+    return [v for v in equation.invars if isinstance(v, internals.Var)]
 
   uses = collections.Counter(v for e in jaxpr.eqns for v in variables(e))
   keys = dict(zip(jaxpr.invars, names, strict=False))
@@ -154,7 +187,7 @@ def _find_layers(
   return found
 
 
-def _unit_axis(equation: core.JaxprEqn) -> int:
+def _unit_axis(equation: internals.Equation) -> int:
   numbers = equation.params.get("dimension_numbers")
   if isinstance(numbers, jax.lax.ConvDimensionNumbers):
     return numbers.rhs_spec[0] - len(numbers.rhs_spec)
@@ -163,7 +196,7 @@ def _unit_axis(equation: core.JaxprEqn) -> int:
 
 def _run(
   source: Source, params: Arrays, state: Arrays, images: jax.Array, key: Any
-) -> tuple[Outputs, tuple[Layer, ...], core.ClosedJaxpr]:
+) -> tuple[Outputs, tuple[Layer, ...], internals.ClosedJaxpr]:
   closed, structure, layers = _trace(source, params, state, images, key)
   jaxpr = closed.jaxpr
   output, next_state, recorded = jax.tree.unflatten(structure, jaxpr.outvars)
@@ -194,6 +227,7 @@ def _run(
 def classifier(source: Source, input_shape: Sequence[int]) -> _classifier.Classifier:
   """The source with its present weights, for images of `input_shape`."""
   params, state = source.weights()
+  description = source.description()  # Before a call can leave anything in the model.
   images = jax.ShapeDtypeStruct((2, *input_shape), jnp.float32)
   seen: list[Any] = []
 
@@ -222,8 +256,19 @@ def classifier(source: Source, input_shape: Sequence[int]) -> _classifier.Classi
         jaxprs.append(_trace(source, params, state, images, jax.random.key(0))[0])
 
   apply = jax.jit(lambda *args: _run(source, *args)[0], inline=True)
-  digest = f"{source.origin} {_rewrite.digest(*jaxprs)}"
-  network: Any = Traced(source.format, digest, layers, apply, source.save)
+  parts = [source.origin, description, tuple(input_shape)]
+  if source.has_code:
+    parts.append(_fingerprint.outline(layers, inference))
+  network: Any = Traced(
+    format=source.format,
+    origin=source.origin,
+    program=_rewrite.digest(*jaxprs),
+    structure=_fingerprint.hashed(parts),
+    definition=source.definition,
+    layers=layers,
+    apply=apply,
+    save=source.save,
+  )
   names = tuple(map(str, range(layers[-1].shape[0])))
   return _classifier.Classifier(params, state, network, tuple(input_shape), names)
 
