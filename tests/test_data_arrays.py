@@ -116,7 +116,7 @@ def test_npz_with_both_splits(tmp_path, save, keys):
   ("arrays", "message"),
   [
     ({"arr_0": PIXELS, "arr_1": LABELS}, "named arr_0, arr_1"),
-    ({"x": PIXELS, "targets": LABELS}, "named targets"),
+    ({"x": PIXELS, "answers": LABELS}, "named answers"),
     ({"x_train": PIXELS, "y_train": LABELS, "y_test": LABELS}, "named y_test"),
     ({"x": PIXELS, "y": LABELS, "class_names": ["a", "b"]}, "label 3, out of range"),
     ({"x": PIXELS[:2], "y": LABELS[:2]}, "too few images"),

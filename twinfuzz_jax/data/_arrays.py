@@ -51,17 +51,22 @@ def _check_shape(images: np.ndarray, layout: str, where: str) -> np.ndarray:
     )
   if images.shape[3] > 4:
     other = "nchw" if layout == "nhwc" else "nhwc"
+    remedy = f"If they are stored as {other}, pass --layout={other}"
+    if min(given[1], given[3]) > 4:
+      remedy = "Save at most four of the channels"
     raise _errors.InputError(
       f"The images in {where} have shape {given}, which read as {layout} gives "
-      f"{images.shape[3]} channels; expected 1 to 4. If they are stored as {other}, "
-      f"pass --layout={other}."
+      f"{images.shape[3]} channels; expected 1 to 4. {remedy}."
     )
   return images
 
 
 def _check_range(images: np.ndarray, where: str) -> np.ndarray:
   if images.dtype.kind not in "buif":
-    raise _errors.InputError(f"The images in {where} are {images.dtype}, not numbers.")
+    raise _errors.InputError(
+      f"The images in {where} are {images.dtype}, not numbers. Save their pixels as "
+      "uint8."
+    )
   if images.dtype.kind == "b" or not images.size:
     return images.astype(np.float32)
   ends = np.array([(b.min(), b.max()) for b in _dataset.blocks(images)], np.float64)
@@ -73,7 +78,8 @@ def _check_range(images: np.ndarray, where: str) -> np.ndarray:
   seen = f"The pixels in {where} are {images.dtype} from {low:.4g} to {high:.4g}"
   if images.dtype.kind == "f":
     if low < -1e-6 or high > 1 + 1e-6:
-      remedy = "Undo the standardisation" if low < 0 else "Divide them by 255"
+      remedy = f"Divide them by {255 if high <= 255 else 'the value of white'}"
+      remedy = "Undo the standardisation" if low < 0 else remedy
       raise _errors.InputError(f"{seen}; floats must lie in [0, 1]. {remedy}.")
     return images if low >= 0 and high <= 1 else np.clip(images, 0, 1)
   if high == 1 and low >= 0:

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from stat import S_ISREG
 from typing import TypeVar
 
 import numpy as np
@@ -36,6 +37,8 @@ def file_state(folder: pathlib.Path, names: Iterable[str]) -> str:
     path = os.path.join(folder, name)
     with _errors.reading(path):
       stat = os.stat(path)
+    if not S_ISREG(stat.st_mode):  # Opening a pipe would wait for ever.
+      raise _errors.InputError(f"{path} is not a plain file. Replace it with one.")
     # Copying can preserve the modification time, but not the change time.
     state = (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     digest.update(ascii(state).encode())

@@ -62,12 +62,14 @@ def match(found: Iterable[str], names: Sequence[str]) -> dict[str, int]:
 
 
 def follow(found: Sequence[str], names: Sequence[str], whose: str) -> Order:
-  """The order of `names`, which must cover every class folder."""
+  """The order of `names`, which must cover every class of the folders or tables."""
   labels = match(found, names)
   if missing := [name for name in found if name not in labels]:
+    missing = list(dict.fromkeys(missing))
     raise _errors.InputError(
-      f"The class folders {listed(missing)} match none, or several, of {whose} "
-      f"({listed(names)}). Rename them, or list every folder once in --class_names."
+      f"The table labels or class folders {listed(missing)} match none, or several, "
+      f"of {whose} ({listed(names)}). Rename them, or list every class once in "
+      "--class_names."
     )
   return Order(tuple(names), labels)
 
@@ -80,6 +82,18 @@ def read_synsets(folder: pathlib.Path) -> dict[str, str]:
       with _errors.reading(path, "Save it as UTF-8 text."):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
       rows = [row for line in lines if (row := _WNID.fullmatch(line.strip()))]
+      if unparsed := [
+        f"{line.strip()[:40]!r} (line {number})"
+        for number, line in enumerate(lines, 1)
+        if line.strip() and not _WNID.fullmatch(line.strip())
+      ]:
+        _progress.log.warning(
+          "Ignoring %d of the lines in %s, which are not like `n01440764 tench`: %s. "
+          "A class that is missed moves the labels of those after it.",
+          len(unparsed),
+          path,
+          listed(unparsed),
+        )
       if rows:
         names = {
           row[1].lower(): (row[2] or row[1]).partition(",")[0].replace("_", " ")
@@ -88,6 +102,20 @@ def read_synsets(folder: pathlib.Path) -> dict[str, str]:
         imagenet = len(names) == _IMAGENET_CLASSES
         return dict(sorted(names.items())) if imagenet else names
   return {}
+
+
+def warn_of_list(folder: pathlib.Path, names: Sequence[str]) -> None:
+  """Names a classes.txt that is not read, unless it says what `names` does."""
+  path = folder / "classes.txt"
+  if path.is_file():
+    with _errors.reading(path, "Check its permissions."):
+      lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    if [plain(line) for line in lines if line.strip()] != list(map(plain, names)):
+      _progress.log.warning(
+        "Not using %s, which is read only for ImageNet's wnids. If it has one class "
+        "name a line, pass it as --class_names.",
+        path,
+      )
 
 
 def are_wnids(names: Sequence[str]) -> bool:
@@ -128,8 +156,9 @@ def of_folders(
   test: Sequence[str],
   model: Sequence[str],
   synsets: Mapping[str, str],
+  tabled: bool = False,
 ) -> Order:
-  """The order of class folders that the user has given none for."""
+  """The order of class folders, or of a table's names, if the user has given none."""
   found = sorted({*train, *test}, key=natural)
   if are_wnids(found):
     return _of_wnids(found, model, synsets)
@@ -143,6 +172,11 @@ def of_folders(
       listed(name for name in found if name not in labels),
     )
   names = sorted(train or test, key=natural)
+  if len(names) == 1 and tabled:
+    raise _errors.InputError(
+      f"The label table has only one class, {names[0]}. Label the other pictures, or "
+      "list all classes in --class_names."
+    )
   if len(names) == 1:
     raise _errors.InputError(
       f"There is only one class folder, {names[0]}. Name that folder itself to use its "

@@ -1,71 +1,31 @@
 """Finds the splits, domains and classes in a folder of pictures."""
 
 import collections
-import dataclasses
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+import numpy as np
 
 from twinfuzz_jax import _errors, _progress
-from twinfuzz_jax.data import _cache, _classes, _decode, _pictures, _readers
+from twinfuzz_jax.data import (
+  _classes,
+  _lookup,
+  _pictures,
+  _readers,
+  _release,
+  _scan,
+  _split_names,
+  _tabled,
+  _tables,
+)
+from twinfuzz_jax.data._scan import Folder
 
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")  # The preferred first.
-_UNREADABLE = (".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".nef", ".svg")
 
 
-@dataclasses.dataclass
-class _Folder:
-  """A folder with pictures in it or below it. Paths start from the data set."""
-
-  path: str
-  files: list[str]
-  folders: dict[str, "_Folder"]
-
-  def all_files(self) -> Iterator[str]:
-    yield from self.files
-    for folder in self.folders.values():
-      yield from folder.all_files()
-
-
-def _scan(
-  root: pathlib.Path, path: str, above: tuple[str, ...], skipped: list[str]
-) -> _Folder:
-  folder = _Folder(path, [], {})
-  real = os.path.realpath(root / path)
-  if real in above:  # A link back up.
-    return folder
-  names = []
-  with _errors.reading(root / path, "Check its permissions."), os.scandir(real) as scan:
-    for entry in scan:
-      if not _readers.is_hidden(entry.name):
-        if entry.is_dir():
-          names.append(entry.name)
-        elif entry.name.lower().endswith(_decode.SUFFIXES):
-          folder.files.append(path + entry.name)
-        elif entry.name.lower().endswith(_UNREADABLE):
-          skipped.append(path + entry.name)
-  folder.files.sort(key=_classes.natural)
-  for name in sorted(names, key=_classes.natural):
-    child = _scan(root, f"{path}{name}/", (*above, real), skipped)
-    if child.files or child.folders:
-      folder.folders[name] = child
-    else:
-      _progress.log.info("Ignoring %s, which holds no pictures.", root / child.path)
-  return folder
-
-
-def _unwrap(folder: _Folder) -> _Folder:
-  """Steps through the lone outer folders that unpacking an archive leaves."""
-  while not folder.files and len(folder.folders) == 1:
-    (inner,) = folder.folders.values()
-    if len(inner.folders) < 2 and inner.files:
-      break
-    folder = inner
-  return folder
-
-
-def _check_loose(root: pathlib.Path, folder: _Folder) -> None:
+def _check_loose(root: pathlib.Path, folder: Folder) -> None:
   """Lets a cover picture pass beside the folders, but not half of the data."""
   if not (folder.files and folder.folders):
     return
@@ -81,7 +41,30 @@ def _check_loose(root: pathlib.Path, folder: _Folder) -> None:
   )
 
 
-def _split(root: pathlib.Path, parts: Sequence[_Folder]) -> _pictures.Pictures:
+def _check_classes(root: pathlib.Path, folder: Folder) -> None:
+  """Speaks up if the folders that are taken for classes look like something else."""
+  names = folder.folders
+  for name, child in names.items():
+    again = (child.unwrapped().folders.keys() - {name}) & names.keys()
+    if len(again) > 1 and len(again) == len(names) - 1:
+      raise _errors.InputError(
+        f"{root / child.path} holds the class folders beside it once more, so it is "
+        "no class. Name that folder itself, or move it away."
+      )
+  mentions = [name for name in names if _split_names.mentioned(name)]
+  odd = list(_split_names.of_folders(names))
+  if 2 * len(mentions) >= len(names):
+    odd = mentions
+  if odd and len(names) > 1:
+    _progress.log.warning(
+      "Taking %s in %s for classes, though named like splits. If they are splits, "
+      "name one as the data set, and another with --test_dataset.",
+      _classes.listed(odd),
+      root / folder.path,
+    )
+
+
+def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _pictures.Pictures:
   """One split from folders that hold class folders, or from one that holds none."""
   files: list[str] = []
   labels: list[int] = []
@@ -92,34 +75,55 @@ def _split(root: pathlib.Path, parts: Sequence[_Folder]) -> _pictures.Pictures:
   first: dict[str, str] = {}
   for part in parts:
     _check_loose(root, part)
+    if not _release.is_first():
+      _check_classes(root, part)
     for name, folder in part.folders.items():
       name = first.setdefault(name if exact else _classes.plain(name), name)
       files.extend(folder.all_files())
       labels += [classes.setdefault(name, len(classes))] * (len(files) - len(labels))
-  if not classes:
-    files, labels = parts[0].files, [-1] * len(parts[0].files)
-
-  def read() -> Iterator[_decode.Picture]:
-    for file, label in zip(files, labels, strict=True):
-      yield _decode.Picture(os.path.join(root, file), label)
-
-  return _pictures.Pictures(
+  return _pictures.of_files(
+    root,
+    files if classes else parts[0].files,
+    np.array(labels, np.int64) if classes else None,
     what=str(root / os.path.commonpath([part.path for part in parts])),
-    slot=(str(root.resolve()), [part.path for part in parts]),
-    state=_cache.file_state(root, files),
-    count=len(files),
-    read=read,
-    files=files,
+    slot=[part.path for part in parts],
     folders=tuple(classes),
   )
 
 
-def _by_split(root: pathlib.Path, top: _Folder) -> _readers.Found | None:
+def _contents(split: Folder) -> Folder:
+  """The folder that holds a split's class folders, or its unlabelled pictures."""
+  folder = split.unwrapped()
+  if _release.is_first() or folder.files or len(folder.folders) != 1:
+    return folder
+  ((name, inner),) = folder.folders.items()
+  # As in test/images and seg_pred/seg_pred, where the inner folder is no class.
+  repeated = name in split.path.split("/")
+  return inner if repeated or _split_names.is_container(name) else folder
+
+
+def _split_folders(top: Folder) -> tuple[list[Folder], list[Folder]]:
+  """The contents of the training folders and the test folders, the preferred first."""
+  plain = {name.lower(): name for name in top.folders}
+  trains, tests = ([plain[n] for n in names if n in plain] for names in (_TRAIN, _TEST))
+  if not _release.is_first():
+    named = _split_names.of_folders(top.folders)
+    for names, split in (
+      (trains, _split_names.TRAIN),
+      (tests, _split_names.TEST),
+      (tests, _split_names.VALIDATION),
+    ):
+      names += [n for n in named if named[n] == split and n not in names]
+  return (
+    [_contents(top.folders[name]) for name in trains],
+    [_contents(top.folders[name]) for name in tests],
+  )
+
+
+def _by_split(root: pathlib.Path, top: Folder) -> _readers.Found | None:
   """Reads `train` and `test` folders; None if they are not that."""
-  folders = {name.lower(): _unwrap(folder) for name, folder in top.folders.items()}
-  trains = [folders[name] for name in _TRAIN if name in folders]
-  tests = [folders[name] for name in _TEST if name in folders]
-  if len(trains + tests) < min(len(folders), 2) or not trains + tests:
+  trains, tests = _split_folders(top)
+  if len(trains + tests) < min(len(top.folders), 2) or not trains + tests:
     # "train" may be a class of vehicles, unless it holds classes of its own.
     for folder in trains + tests:
       if len(folder.folders) > 1 and not folder.files:
@@ -138,14 +142,14 @@ def _by_split(root: pathlib.Path, top: _Folder) -> _readers.Found | None:
       "it is held out."
     )
   used = trains[:1] + tests[:1]
-  for folder in folders.values():
-    if not any(folder is other for other in used):
-      _progress.log.info("Not using %s.", root / folder.path)
+  for folder in top.folders.values():
+    if not any(other.path.startswith(folder.path) for other in used):
+      _progress.log.warning("Not using the pictures in %s.", root / folder.path)
   train, test = (_split(root, f[:1]) if f else None for f in (trains, tests))
   return _readers.Found(train, test)
 
 
-def _has_domains(top: _Folder) -> bool:
+def _has_domains(top: Folder) -> bool:
   """Whether the second level names the classes: the same names recur there."""
   names = collections.Counter(
     name
@@ -156,7 +160,7 @@ def _has_domains(top: _Folder) -> bool:
   return nested and len(names) > 1 and max(names.values()) > 1
 
 
-def _by_domain(root: pathlib.Path, top: _Folder, held: str | None) -> _readers.Found:
+def _by_domain(root: pathlib.Path, top: Folder, held: str | None) -> _readers.Found:
   domains = list(top.folders)
   if held is None:
     raise _errors.InputError(
@@ -174,22 +178,95 @@ def _by_domain(root: pathlib.Path, top: _Folder, held: str | None) -> _readers.F
   return _readers.Found(_split(root, rest), _split(root, [test]), has_domains=True)
 
 
-def read(root: pathlib.Path, test_domain: str | None) -> _readers.Found:
-  """Lists a folder of pictures, without opening any."""
-  skipped: list[str] = []
-  top = _unwrap(_scan(root, "", (), skipped))
-  if skipped:
-    raise _errors.InputError(
-      f"{root / skipped[0]} is in a format that cannot be read ({len(skipped)} such "
-      "files in all). Convert them to PNG or JPEG, or move them away."
-    )
-  if not (top.files or top.folders):
-    raise _errors.InputError(
-      f"{root} holds no data set. Name a folder of pictures, IDX files, CIFAR batches "
-      "or SVHN files, a prepared TFDS folder, or an .npz file. Unpack archives first."
-    )
-  found = None if test_domain and _has_domains(top) else _by_split(root, top)
-  if found is None and _has_domains(top):
-    found = _by_domain(root, top, test_domain)
-  found = found or _readers.Found(_split(root, [top]), None)
+def _with_domains_unwrapped(top: Folder) -> Folder:
+  """Office-31 has domain/images/class, whose domains must not pass for classes."""
+  if _release.is_first() or _has_domains(top):
+    return top
+  folders = {name: folder.unwrapped() for name, folder in top.folders.items()}
+  unwrapped = Folder(top.path, top.files, folders)
+  return unwrapped if _has_domains(unwrapped) else top
+
+
+def _by_folders(
+  root: pathlib.Path, top: Folder, test_domain: str | None
+) -> _readers.Found:
+  domains = _with_domains_unwrapped(top)
+  found = None if test_domain and _has_domains(domains) else _by_split(root, top)
+  if found is None and _has_domains(domains):
+    found = _by_domain(root, domains, test_domain)
+  return found or _readers.Found(_split(root, [top]), None)
+
+
+def _class_folders(top: Folder) -> tuple[dict[str, str], bool]:
+  """Each picture's class folder, and whether those label every split that is needed."""
+  trains, tests = _split_folders(top)
+  domains = _with_domains_unwrapped(top)
+  if len(trains + tests) >= min(len(top.folders), 2) and trains + tests:
+    groups = [group for group in (trains, tests) if group]
+  else:
+    groups = [list(domains.folders.values()) if _has_domains(domains) else [top]]
+
+  def has_classes(part: Folder) -> bool:
+    few_loose = len(part.files) <= len(list(part.all_files())) // 2
+    named = not all(map(_split_names.is_container, part.folders))
+    return named and few_loose and (len(part.folders) > 1 or part is not top)
+
+  classes = {
+    file: name
+    for group in groups
+    for part in filter(has_classes, group)
+    for name, folder in part.folders.items()
+    for file in folder.all_files()
+  }
+  return classes, all(any(map(has_classes, group)) for group in groups)
+
+
+def _by_tables(
+  root: pathlib.Path,
+  top: Folder,
+  found: Sequence[str],
+  chosen: pathlib.Path | None,
+  test_domain: str | None,
+) -> _readers.Found | None:
+  """Reads the pictures by their label tables; None if the folders are to be read."""
+  classes, complete = _class_folders(top)
+  if complete and not (found or chosen):
+    return None
+  lookup = _lookup.Lookup(root, top)
+  if chosen:
+    table = _tables.named(root, chosen, found, lookup)
+    return _tabled.read(root, [table], lookup, classes, test_domain)
+  tables, unused = _tables.discover(root, found, lookup, needed=not classes)
+  if complete:
+    for table in tables:
+      if not _tabled.agrees(table, classes):
+        raise _errors.InputError(
+          f"{table.path} gives the pictures other classes than their folders do. Pass "
+          f"--labels={table.path} to go by the table, or --labels=none to go by the "
+          "folders."
+        )
+      unused[table.path] = "repeats the class folders"
+    tables = []
+  elif not classes:
+    tables = tables or _tables.from_file_names(root, lookup)
+    if not tables:
+      _tables.warn_of_tables_above(root)
+  _tables.warn_unused(unused)
+  return _tabled.read(root, tables, lookup, classes, test_domain) if tables else None
+
+
+def read(
+  root: pathlib.Path, test_domain: str | None, labels: pathlib.Path | str | None
+) -> _readers.Found:
+  """Lists a folder of pictures, without opening any.
+
+  Args:
+    labels: A label table, `_tables.NONE` for none, or None to look for them.
+  """
+  tree, tables = _scan.scan(root)
+  top, found = tree.unwrapped(), None
+  if labels != _tables.NONE:
+    chosen = None if labels is None else pathlib.Path(labels)
+    found = _by_tables(root, top, tables, chosen, test_domain)
+  found = found or _by_folders(root, top, test_domain)
   return found._replace(folder=root / top.path)

@@ -4,7 +4,7 @@ import os
 import pathlib
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _decode, _folders, _readers, _tfds
+from twinfuzz_jax.data import _decode, _folders, _npz, _readers, _scan, _tfds
 
 SAMPLE = "sample"
 _SAMPLE_FILE = pathlib.Path(__file__).with_name("fashion_mnist_sample.npz")
@@ -17,12 +17,7 @@ Name = str | os.PathLike[str]
 def _in_folder(folder: pathlib.Path) -> tuple[str, list[pathlib.Path]]:
   if found := _tfds.prepared(folder):
     return "tfds", [found]
-  with _errors.reading(folder, "Check its permissions."), os.scandir(folder) as scan:
-    files: list[str] = []
-    folders: list[str] = []
-    for entry in scan:
-      if not _readers.is_hidden(entry.name):
-        (folders if entry.is_dir() else files).append(entry.name)
+  files, folders, _ = _scan.entries(folder)
   if any(name.lower().removesuffix(".gz").endswith("-ubyte") for name in files):
     return "idx", [folder]
   for kind, pattern in (("cifar", _readers.CIFAR_FILE), ("svhn", _readers.SVHN_FILE)):
@@ -53,6 +48,15 @@ def _kind(name: Name) -> tuple[str, list[pathlib.Path]]:
     return _in_folder(path)
   if not path.exists():
     return "name", [path]
+  if not path.is_file():  # Opening a pipe would wait for ever.
+    raise _errors.InputError(
+      f"{path} is a pipe or a device. Save its contents in a file, and name that."
+    )
+  if path.suffix.lower() in _scan.TABLE_SUFFIXES:
+    raise _errors.InputError(
+      f"{path} is a table. Name the folder of pictures as the data set, and pass "
+      f"--labels={path}. If the table holds pixels, save them as an .npz file."
+    )
   if path.suffix.lower() not in _FILES:
     raise _errors.InputError(
       f"{path} is not an .npz, .mat or .bin file. Name the folder that holds it; if it "
@@ -66,7 +70,16 @@ def holds_pictures(name: Name) -> bool:
   return _kind(name)[0] in ("pictures", "tfds", "name")
 
 
-def read(name: Name, layout: str, test_domain: str | None) -> _readers.Found:
+def is_picture_folder(name: Name) -> bool:
+  return _kind(name)[0] == "pictures"
+
+
+def read(
+  name: Name,
+  layout: str,
+  test_domain: str | None,
+  labels: pathlib.Path | str | None = None,
+) -> _readers.Found:
   kind, paths = _kind(name)
   match kind:
     case "npz" if len(paths) > 1:
@@ -75,7 +88,7 @@ def read(name: Name, layout: str, test_domain: str | None) -> _readers.Found:
         "one, and another with --test_dataset if it holds the test split."
       )
     case "npz":
-      return _readers.read_npz(paths[0], "nhwc" if name == SAMPLE else layout)
+      return _npz.read(paths[0], "nhwc" if name == SAMPLE else layout)
     case "idx":
       return _readers.read_idx(paths[0])
     case "cifar":
@@ -83,7 +96,7 @@ def read(name: Name, layout: str, test_domain: str | None) -> _readers.Found:
     case "svhn":
       return _readers.read_svhn(paths)
     case "pictures":
-      return _folders.read(paths[0], test_domain)
+      return _folders.read(paths[0], test_domain, labels)
     case "tfds":
       return _tfds.read(paths[0])
   folder = _tfds.find(name) if isinstance(name, str) else None

@@ -10,7 +10,8 @@ from twinfuzz_jax.data import (
   _classes,
   _dataset,
   _decode,
-  _formats,
+  _find,
+  _labels,
   _pictures,
   _readers,
   _release,
@@ -21,31 +22,15 @@ _TEST_SHARE = 0.2
 _CENTRE_CROP = _resize.Resize()
 
 
-def _find(
-  name: Name, test: Name | None, layout: str, test_domain: str | None
-) -> tuple[list[_readers.Part], list[_readers.Found]]:
-  """The training split, then the test split if there is one; and their sets."""
-  sets = [_formats.read(n, layout, test_domain) for n in (name, test) if n is not None]
-  if test_domain is not None and not any(found.has_domains for found in sets):
-    raise _errors.InputError(
-      f"{name} is not a tree of domain/class folders. Leave --test_domain out, or name "
-      "the folder that holds the domains."
-    )
-  first, last = (
-    [part for part in (found.train, found.test) if part is not None]
-    for found in (sets[0], sets[-1])
-  )
-  ours, theirs = sets[0].class_names, sets[-1].class_names
-  if ours and theirs and ours != theirs:
-    raise _errors.InputError(
-      f"{name} and {test} name different classes: {_classes.listed(ours)} against "
-      f"{_classes.listed(theirs)}. Use the same classes, in the same order."
-    )
-  return first if test is None else [first[0], last[-1]], sets
-
-
 def _folders(part: _readers.Part) -> tuple[str, ...]:
   return part.folders if isinstance(part, _pictures.Pictures) else ()
+
+
+def _place(part: _readers.Part, row: int, split: str) -> str:
+  """Where the label in this row was read."""
+  if isinstance(part, _pictures.Pictures) and part.places:
+    return part.places[row]
+  return f"row {row} (counted from 0) of {split}"
 
 
 def _order(
@@ -69,7 +54,9 @@ def _order(
       order = order._replace(names=tuple(synsets.get(n, n) for n in given))
     # The data's own names in another order move the labels; other names only rename.
     if stored and len(moved := _classes.match(stored, given)) == len(stored):
-      tables = [[moved[name] for name in stored]] * len(parts)
+      table = [moved[name] for name in stored]
+      # Labels that the data has no name for take the remaining names, in order.
+      tables = [table + sorted(set(range(len(given))) - set(table))] * len(parts)
   elif stored:
     order = _classes.of_arrays(stored, model, synsets)
     table = [order.labels.get(name, label) for label, name in enumerate(stored)]
@@ -78,10 +65,11 @@ def _order(
     tables = [table] * len(parts)
   elif present:
     # Beside numbered arrays, folders called 3 and 7 are those classes.
-    numbered = [p.labels for p in parts if isinstance(p, _dataset.Split)]
+    numbered = [p.labels for p in parts if not _folders(p)]
     if not model and numbered and numbered[0] is not None:
       model = _classes.indices(numbered[0].max(initial=0) + 1)
-    order = _classes.of_folders(folders[0], folders[-1], model, synsets)
+    tabled = any(isinstance(p, _pictures.Pictures) and p.places for p in parts)
+    order = _classes.of_folders(folders[0], folders[-1], model, synsets, tabled)
     order = order._replace(guessed=order.guessed and not numbered)
   else:
     return (), tables, False
@@ -121,6 +109,7 @@ def _to_splits(
 
 
 def _label(
+  parts: Sequence[_readers.Part],
   splits: Sequence[_dataset.Split],
   names: tuple[str, ...],
   tables: Sequence[list[int] | None],
@@ -133,17 +122,21 @@ def _label(
   if any(missing):
     raise _errors.InputError(
       f"In {where}, the {'training' if missing[0] else 'test'} split has no labels and "
-      "the other has. Add the missing labels, or remove both."
+      "the other has. Add the missing labels, or leave out the split that has "
+      "none."
     )
   names = names or _classes.indices(splits[0].require_labels().max(initial=0) + 1)
   labelled = []
-  for kind, split, table in zip(("training", "test"), splits, tables, strict=False):
+  for kind, part, split, table in zip(
+    ("training", "test"), parts, splits, tables, strict=False
+  ):
     labels, count = split.require_labels(), len(table or names)
     if labels.max(initial=0) >= count:
+      place = _place(part, int(labels.argmax()), f"the {kind} split")
       raise _errors.InputError(
         f"The {kind} split of {where} has the label {labels.max()}, out of range for "
-        f"its {count} classes (0 to {count - 1}). Correct the labels, or list every "
-        "class in --class_names."
+        f"its {count} classes (0 to {count - 1}), in {place}. Correct the labels, or "
+        "list every class in --class_names."
       )
     labelled.append(split.with_labels(np.array(table)[labels]) if table else split)
   return labelled, names
@@ -180,9 +173,9 @@ def load(
   `$TWINFUZZ_CACHE` (by default `~/.cache/twinfuzz_jax`), which is safe to delete.
 
   Args:
-    name: A folder of pictures (flat, `class`, `train/class` or `domain/class`);
-      a folder of IDX files, CIFAR's binary batches or SVHN's `.mat` files; an
-      `.npz` file with Keras's keys; a TFDS name or prepared folder; or "sample"
+    name: A folder of pictures (flat, with a label table, `class`, `train/class` or
+      `domain/class`); a folder of IDX files, CIFAR's binary batches or SVHN's
+      `.mat` files; an `.npz` file; a TFDS name or prepared folder; or "sample"
       for the bundled part of Fashion-MNIST.
     test: Another data set, whose test split (or only split) replaces this one's.
     train_size: Use only the first so many training images; see `Split.first`.
@@ -203,13 +196,27 @@ def load(
       used if there is no doubt about which.
   """
   size = None if image_size is None else _check_size(image_size)
-  parts, sets = _find(name, test, layout, test_domain)
+  parts, sets = _find.find(name, test, layout, test_domain, labels)
   given, model = (
     () if names is None else tuple(map(str, names))
     for names in (class_names, model_classes)
   )
   names, tables, guessed = _order(parts, sets, given, model)
-  splits, names = _label(_to_splits(parts, size, channels, resize), names, tables, name)
+  first = parts[0]
+  if (
+    not names
+    and first.labels is not None
+    and not _release.is_first()
+    and first.labels.max(initial=0) >= len(model)
+  ):
+    _labels.check_outliers(first.labels, lambda row: _place(first, row, str(name)))
+  wnids = _classes.are_wnids(
+    [n for p in parts for n in _folders(p)] or sets[0].class_names
+  )
+  if sets[0].folder and not (given or wnids):
+    _classes.warn_of_list(sets[0].folder, names)
+  splits = _to_splits(parts, size, channels, resize)
+  splits, names = _label(parts, splits, names, tables, name)
   if test is not None and splits[0].source == splits[1].source:
     raise _errors.InputError(
       f"{test} holds the training images themselves. Leave --test_dataset out, and "
@@ -226,7 +233,7 @@ def load(
     raise _errors.InputError(
       f"The training images of {name} have shape {train_split.image_shape}, but the "
       f"test images {test_split.image_shape}. Bring both to one shape; --image_size "
-      "resizes them."
+      f"does so, as in --image_size={'x'.join(map(str, train_split.image_shape))}."
     )
   return _dataset.Dataset(
     train_split.first(train_size),

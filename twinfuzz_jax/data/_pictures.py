@@ -35,6 +35,8 @@ class Pictures:
   read: Callable[[], Iterator[_decode.Picture]]
   files: Sequence[str] | None = None
   folders: tuple[str, ...] = ()  # What its labels stand for, if it has class folders.
+  labels: np.ndarray | None = None  # [count], where known without reading a picture.
+  places: Sequence[str] | None = None  # The line of a table that gave each label.
 
   @functools.cached_property
   def survey(self) -> dict[str, np.ndarray]:
@@ -63,6 +65,28 @@ class Pictures:
     return _cache.entry(
       self.slot, self.state, write, lambda f: _files.read_arrays(f / "survey.npz")
     )
+
+
+def of_files(
+  root: pathlib.Path,
+  files: Sequence[str],
+  labels: np.ndarray | None,
+  *,
+  what: str,
+  slot: object,
+  folders: tuple[str, ...],
+  places: Sequence[str] | None = None,
+) -> Pictures:
+  """A split of picture files, whose paths start from `root`."""
+
+  def read() -> Iterator[_decode.Picture]:
+    for row, file in enumerate(files):
+      label = -1 if labels is None else int(labels[row])
+      yield _decode.Picture(os.path.join(root, file), label)
+
+  state = _cache.file_state(root, files)
+  slot = (str(root.resolve()), slot)
+  return Pictures(what, slot, state, len(files), read, files, folders, labels, places)
 
 
 @contextlib.contextmanager
@@ -120,7 +144,9 @@ def decode(
       while batch := list(itertools.islice(waiting, batch_size)):
         yield from pool.map(one, batch)
 
-  labels = pictures.survey["labels"]
+  # The survey is cached by the pictures alone, so it would miss an edited table.
+  surveyed = pictures.survey["labels"]
+  labels = surveyed if pictures.labels is None else pictures.labels
   if labels.min() < 0 <= labels.max():
     raise _errors.InputError(
       f"Only some images of {pictures.what} have labels. Label all of them, or none."

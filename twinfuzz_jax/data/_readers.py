@@ -1,4 +1,4 @@
-"""Readers of array files: `.npz`, IDX, CIFAR's batches and SVHN's `.mat`."""
+"""Readers of array files: IDX, CIFAR's batches and SVHN's `.mat`."""
 
 import gzip
 import math
@@ -39,40 +39,6 @@ def read_names(path: pathlib.Path) -> tuple[str, ...]:
   return tuple(filter(None, map(str.strip, lines)))
 
 
-_NPZ_KEYS = {
-  "train": [
-    ("x_train", "y_train"),
-    ("train_images", "train_labels"),
-    ("x", "y"),
-    ("images", "labels"),
-  ],
-  "test": [("x_test", "y_test"), ("test_images", "test_labels")],
-}
-
-
-def read_npz(path: pathlib.Path, layout: str) -> Found:
-  arrays = {key.lower(): a for key, a in _files.read_arrays(path).items()}
-  splits: dict[str, _dataset.Split] = {}
-  for split, pairs in _NPZ_KEYS.items():
-    for x, y in pairs:
-      if x in arrays and split not in splits:
-        splits[split] = _arrays.from_arrays(
-          arrays.pop(x), arrays.pop(y, None), layout=layout, where=f"{path} ({x})"
-        )
-  names = arrays.pop("class_names", np.array([])).ravel()
-  # Labels under another name must not pass for a set without labels.
-  unlabelled = [s for s in splits.values() if s.labels is None]
-  stray = any(a.shape[:1] == (len(s),) for s in unlabelled for a in arrays.values())
-  halved = any(y in arrays for k in _NPZ_KEYS.keys() - splits for _, y in _NPZ_KEYS[k])
-  if stray or halved or not splits:
-    raise _errors.InputError(
-      f"{path} holds arrays named {', '.join(arrays) or 'nothing'}, and lacks images "
-      "or labels. Save it with Keras's keys: x_train, y_train, x_test and y_test."
-    )
-  class_names = tuple(n.decode() if isinstance(n, bytes) else str(n) for n in names)
-  return Found(splits.get("train"), splits.get("test"), class_names)
-
-
 def _read_idx_file(path: pathlib.Path) -> np.ndarray:
   opener = gzip.open if path.suffix.lower() == ".gz" else open
   with _errors.reading(path), opener(path, "rb") as stream:
@@ -102,7 +68,7 @@ def _idx_file(
   if len(found) > 1:
     raise _errors.InputError(
       f"{folder} holds several sets: {', '.join(sorted(found))}. Put each in a folder "
-      "of its own."
+      "of its own, and name one of those folders."
     )
   return next(iter(found.values()), None)
 
