@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import InputError, _files, data
+from twinfuzz_jax.data import _load
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 6, 5, 3), np.uint8)
 GREY = PIXELS[..., 0]
@@ -258,3 +259,62 @@ def test_the_bundled_sample():
   means = np.stack([train.images[train.labels == k].mean(0).ravel() for k in range(10)])
   distances = (means**2).sum(1) - 2 * test.images.reshape(len(test), -1) @ means.T
   assert (distances.argmin(1) == test.labels).mean() > 0.6  # Labels fit the images.
+
+
+@pytest.mark.parametrize(
+  "keys",
+  [
+    "X_train y_train X_val y_val",
+    "x_train y_train x_valid y_valid",
+    "train_images train_labels val_images val_labels",
+    "train_x train_y test_x test_y",
+    "trainX trainY testX testY",
+    "train_set_x train_set_y test_set_x test_set_y",
+    "data target validation_data validation_targets",
+  ],
+)
+def test_npz_keys_under_their_usual_spellings(tmp_path, keys, caplog):
+  arrays = (PIXELS[:15], LABELS[:15], PIXELS[15:], LABELS[15:])
+  dataset = data.load(npz(tmp_path, **dict(zip(keys.split(), arrays, strict=True))))
+  assert_holds(dataset.train, *arrays[:2])
+  assert_holds(dataset.test, *arrays[2:])
+  assert not caplog.text
+
+
+def test_arrays_that_are_not_read_are_named(tmp_path, caplog):
+  rows = {"train": slice(10), "val": slice(10, 15), "test": slice(15, 20)}
+  medmnist = {f"{split}_images": PIXELS[part] for split, part in rows.items()}
+  medmnist |= {f"{split}_labels": LABELS[part, None] for split, part in rows.items()}
+  dataset = data.load(npz(tmp_path, **medmnist, Extra=LABELS))
+  assert_holds(dataset.test, PIXELS[15:], LABELS[15:])
+  assert "Not using val_images, val_labels, Extra" in caplog.text
+  del medmnist["test_labels"]
+  assert_holds(data.load(npz(tmp_path, **medmnist)).test, PIXELS[10:15], LABELS[10:15])
+  assert "Not using test_images" in caplog.text
+
+
+def test_the_first_release_ignored_validation_arrays(tmp_path):
+  train = {"X_train": PIXELS[:15], "y_train": LABELS[:15]}
+  expected = data.load(npz(tmp_path, **train)).test.fingerprint()
+  path = npz(tmp_path, **train, X_val=PIXELS[15:], y_val=LABELS[15:])
+  assert _load.load_as_first_release(path, None).test.fingerprint() == expected
+  assert data.load(path).whole is None
+
+
+@pytest.mark.parametrize("others", [np.arange(20) % 10, np.arange(20) * 37, LABELS * 0])
+def test_one_far_label_is_refused_by_its_row(tmp_path, others):
+  labels = np.where(np.arange(20) == 13, 99999, others)
+  with pytest.raises(InputError, match=r"row 13 .* is 99999"):
+    data.load(npz(tmp_path, x=PIXELS, y=labels))
+  assert data.from_arrays(PIXELS, labels).labels[13] == 99999
+
+
+def test_scattered_labels_of_a_large_model_pass(tmp_path, caplog):
+  for labels in (np.arange(20) * 52, np.arange(20) * 1100):
+    assert_holds(data.load(npz(tmp_path, x=PIXELS, y=labels)).whole, PIXELS, labels)
+  labels = np.append(LABELS[1:], 4999)
+  path = npz(tmp_path, x=PIXELS, y=labels)
+  assert_holds(data.load(path, model_classes=range(5000)).whole, PIXELS, labels)
+  assert not caplog.text
+  data.load(npz(tmp_path, x=PIXELS, y=np.append(LABELS[1:], 255)))
+  assert "row 19" in caplog.text

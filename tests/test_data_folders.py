@@ -1,11 +1,13 @@
 """The layouts of picture folders, and the order of their classes."""
 
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
-from twinfuzz_jax.data import _formats
+from twinfuzz_jax.data import _formats, _load
 
 WNIDS = [f"n{1000 + 7 * i:08d}" for i in range(1000)]
 NUMBERS = [str(i) for i in range(1000)]
@@ -253,3 +255,87 @@ def test_all_wnids_need_no_list(tree):
   assert dataset.class_names == tuple(model)
   folders = [name.partition("/")[0] for name in dataset.whole.stored.names]
   assert folders == [WNIDS[label] for label in dataset.whole.labels] == WNIDS
+
+
+def test_lines_of_a_wnid_list_that_are_not_understood_are_named(tree, caplog):
+  root = tree(*WNIDS[:2])
+  (root / "classes.txt").write_text(f"{WNIDS[0]} a\n\n7 n123 b\n{WNIDS[1]} c\n")
+  assert data.load(root).class_names == ("a", "c")
+  assert "'7 n123 b' (line 3)" in caplog.text
+
+
+def test_a_list_of_other_names_is_not_ignored_in_silence(tree, caplog):
+  root = tree("a", "b")
+  (root / "classes.txt").write_text("a\nb\n")
+  assert data.load(root).class_names == ("a", "b") and not caplog.text
+  (root / "classes.txt").write_text("b\na\n")
+  assert data.load(root).class_names == ("a", "b") and "classes.txt" in caplog.text
+
+
+def test_an_order_that_is_only_natural_is_a_guess(tree):
+  root = tree(*NUMBERS[:12], count=1)
+  for model in (None, NUMBERS[:12]):
+    assert data.load(root, model_classes=model).guessed_order
+  names = sorted(NUMBERS[:12])
+  for settings in ({"class_names": names}, {"model_classes": names}):
+    dataset = data.load(root, **settings)
+    assert not dataset.guessed_order and dataset.class_names == tuple(names)
+    assert labels(dataset.whole) == {i: names.index(str(i)) for i in range(12)}
+  assert not data.load(tree(*WNIDS[:2], name="wnids")).guessed_order
+
+
+@pytest.mark.parametrize(
+  "folders", [("bus", "car", "train_images"), ("my_train", "our_test")]
+)
+def test_classes_named_like_splits_get_a_warning(tree, folders, caplog):
+  assert data.load(tree(*folders)).class_names == folders
+  assert "named like splits" in caplog.text
+
+
+def test_the_first_release_took_split_folders_for_classes(tree):
+  root = tree(*(f"seg_{s}/seg_{s}/{c}" for s in ("train", "test") for c in "ab"))
+  assert _load.load_as_first_release(root, None).class_names == (
+    "seg_test",
+    "seg_train",
+  )
+  assert data.load(root).class_names == ("a", "b")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Needs named pipes.")
+def test_pipes_and_devices_are_never_opened(tree, tmp_path, caplog):
+  root = tree("a", "b")
+  expected = data.load(root).whole.fingerprint()
+  for name in ("a/pipe.png", "labels.csv", "train.bin", "classes.txt", "../pipe.npz"):
+    os.mkfifo(root / name)
+  (root / "a/device.png").symlink_to(os.devnull)
+  (root / "a/self.png").symlink_to("self.png")
+  assert data.load(root).whole.fingerprint() == expected
+  assert "device.png, pipe.png, self.png" in caplog.text
+  with pytest.raises(InputError, match="pipe or a device"):
+    data.load(tmp_path / "pipe.npz")
+  with pytest.raises(InputError, match="not a plain file"):
+    data.load(root, labels=root / "labels.csv")
+  with pytest.raises(InputError, match="does not exist"):
+    data.load(root / "a/self.png")
+
+
+def test_folders_that_link_to_each_other(tree, caplog):
+  root = tree(*NUMBERS[:14], count=1)
+  expected = data.load(root).whole.fingerprint()
+  for here in NUMBERS[:14]:
+    (root / here / "up").symlink_to(root.parent)
+    for there in NUMBERS[:14]:
+      (root / here / f"to {there}").symlink_to(root / there)
+  assert data.load(root).whole.fingerprint() == expected and "loop" in caplog.text
+
+
+def test_links_that_double_at_every_level_are_refused(tree):
+  chain = tree(*NUMBERS[:30], count=1)
+  for i in range(29):
+    for name in "ab":
+      (chain / str(i) / name).symlink_to(chain / str(i + 1))
+  with pytest.raises(InputError, match="Remove those links"):
+    data.load(chain)
+  for link in list(chain.glob("*/[ab]")):
+    link.unlink()
+  assert len(data.load(chain).class_names) == 30

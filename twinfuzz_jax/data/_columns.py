@@ -28,6 +28,7 @@ _OTHER_NAME = re.compile(
   r"author|licen[cs]e|source"
 )
 _HEADER_WITHIN = 50  # Rows.
+_SAMPLE_ROWS = 2000
 
 
 class NoLabelsError(_errors.InputError):
@@ -53,6 +54,11 @@ class Columns(NamedTuple):
   one_hot: bool
   split: int | None
 
+  @property
+  def names_its_classes(self) -> bool:
+    """Whether the header says that this is a table of classes."""
+    return self.one_hot or _is_class_name(self.header[self.classes[0]])
+
 
 def _key(cell: str) -> str:
   return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", cell).casefold())
@@ -74,9 +80,16 @@ def _named_header(rows: Sequence[_sheet.Row], lookup: _lookup.Lookup) -> int | N
     cells = list(filter(None, row.cells))
     if any(map(_lookup.has_suffix, cells)):
       break
-    known = sum(_is_class_name(c) or _file_name_rank(c) > 0 for c in cells)
-    # In "7,photo", the photo is picture 7's class.
-    is_data = len(cells) == 2 and any(map(lookup.knows, cells))
+    # A class may be called "y" or "photo", but then it recurs in its column.
+    others = [r.cells for r in rows[:_SAMPLE_ROWS] if r.cells != row.cells]
+    known = sum(
+      not any(other[column] == cell for other in others)
+      for column, cell in enumerate(row.cells)
+      if _is_class_name(cell) or _file_name_rank(cell)
+    )
+    # Only a one-hot header, "id,0,1", may seem to name pictures.
+    one_hot = len(cells) > 2 and any(map(_file_name_rank, cells))
+    is_data = not one_hot and any(map(lookup.knows, cells))
     if known >= most and not is_data and (len(cells) > 1 or best is None):
       best, most = place, known
   if best is not None and sum(map(bool, rows[best].cells)) == 1:

@@ -91,12 +91,14 @@ def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _pictures.Pictures:
   )
 
 
-def _contents(split: Folder) -> Folder:
+def _contents(split: Folder, top: Folder) -> Folder:
   """The folder that holds a split's class folders, or its unlabelled pictures."""
   folder = split.unwrapped()
   if _release.is_first() or folder.files or len(folder.folders) != 1:
     return folder
   ((name, inner),) = folder.folders.items()
+  if any(len(f.folders) > 1 and name in f.folders for f in top.folders.values()):
+    return folder
   # As in test/images and seg_pred/seg_pred, where the inner folder is no class.
   repeated = name in split.path.split("/")
   return inner if repeated or _split_names.is_container(name) else folder
@@ -108,6 +110,9 @@ def _split_folders(top: Folder) -> tuple[list[Folder], list[Folder]]:
   trains, tests = ([plain[n] for n in names if n in plain] for names in (_TRAIN, _TEST))
   if not _release.is_first():
     named = _split_names.of_folders(top.folders)
+    if len(top.folders) > 2 * len(named) + 1:
+      # Among many folders, one that holds only pictures is a class like the others.
+      named = {n: split for n, split in named.items() if top.folders[n].folders}
     for names, split in (
       (trains, _split_names.TRAIN),
       (tests, _split_names.TEST),
@@ -115,8 +120,8 @@ def _split_folders(top: Folder) -> tuple[list[Folder], list[Folder]]:
     ):
       names += [n for n in named if named[n] == split and n not in names]
   return (
-    [_contents(top.folders[name]) for name in trains],
-    [_contents(top.folders[name]) for name in tests],
+    [_contents(top.folders[name], top) for name in trains],
+    [_contents(top.folders[name], top) for name in tests],
   )
 
 
@@ -208,7 +213,7 @@ def _class_folders(top: Folder) -> tuple[dict[str, str], bool]:
 
   def has_classes(part: Folder) -> bool:
     few_loose = len(part.files) <= len(list(part.all_files())) // 2
-    named = not all(map(_split_names.is_container, part.folders))
+    named = not _split_names.are_containers(part.folders)
     return named and few_loose and (len(part.folders) > 1 or part is not top)
 
   classes = {
@@ -239,13 +244,16 @@ def _by_tables(
   tables, unused = _tables.discover(root, found, lookup, needed=not classes)
   if complete:
     for table in tables:
-      if not _tabled.agrees(table, classes):
+      if _tabled.agrees(table, classes):
+        unused[table.path] = "repeats the class folders"
+      elif not (table.declared or _tables.is_named_like_labels(table.path)):
+        unused[table.path] = "differs from the class folders"
+      else:
         raise _errors.InputError(
           f"{table.path} gives the pictures other classes than their folders do. Pass "
           f"--labels={table.path} to go by the table, or --labels=none to go by the "
           "folders."
         )
-      unused[table.path] = "repeats the class folders"
     tables = []
   elif not classes:
     tables = tables or _tables.from_file_names(root, lookup)

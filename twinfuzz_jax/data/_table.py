@@ -30,6 +30,7 @@ class Table(NamedTuple):
   names: dict[int, str]  # The class names by index, where the table has both.
   order: tuple[str, ...]  # The class names, where its columns put them in order.
   notes: list[str]  # What to warn of, if the table is used.
+  declared: bool = False  # Its header says that it holds classes.
 
 
 def _of_one_hot(
@@ -204,9 +205,14 @@ def read(path: pathlib.Path, lookup: _lookup.Lookup) -> Table:
       repeated.append(f"{file} (line {row.line})")
   if repeated:
     notes.append(f"{path} repeats {_classes.listed(repeated)}; each counts once.")
+  if not columns.names_its_classes and (name := columns.header[columns.classes[0]]):
+    notes.append(
+      f'Taking the column "{name}" of {path} for the class. If it is, call it "label" '
+      "to say so; if not, pass --labels=none."
+    )
   order = [columns.header[column] for column in columns.classes if columns.one_hot]
   order = [name for name in order if not _MISSING.fullmatch(name)]
-  return Table(path, entries, names, tuple(order), notes)
+  return Table(path, entries, names, tuple(order), notes, columns.names_its_classes)
 
 
 def _said(entry: Entry) -> str:

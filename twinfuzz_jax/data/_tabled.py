@@ -19,6 +19,7 @@ from twinfuzz_jax.data import (
 from twinfuzz_jax.data._split_names import TEST, TRAIN, VALIDATION
 
 Entries = dict[str, _table.Entry]
+_OTHER = "other"  # The split of labelled pictures that belong to none.
 
 
 def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
@@ -26,6 +27,7 @@ def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
   # With train.csv and val.csv, the tables divide the pictures, whatever the folders.
   divided = len({_tables.split_in_name(table.path) for table in tables} - {None}) > 1
   merged: Entries = {}
+  by_table: dict[str, str] = {}
   for table in tables:
     own = _tables.split_in_name(table.path)
     for file, entry in table.entries.items():
@@ -40,10 +42,15 @@ def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
         )
       if entry.split:
         merged[file] = entry
-  return {
-    file: entry._replace(split=entry.split or lookup.splits.get(file, TRAIN))
+      if own:
+        by_table[file] = own
+  named = {
+    file: entry.split or lookup.splits.get(file) or by_table.get(file)
     for file, entry in merged.items()
   }
+  # Beside a training split, other pictures are no part of it, like GTSRB's Meta.
+  rest = _OTHER if TRAIN in named.values() else TRAIN
+  return {file: e._replace(split=named[file] or rest) for file, e in merged.items()}
 
 
 def agrees(table: _table.Table, folders: Mapping[str, str]) -> bool:
@@ -52,9 +59,7 @@ def agrees(table: _table.Table, folders: Mapping[str, str]) -> bool:
   names = sorted(set(folders.values()))
   known = _classes.match({str(label) for _, label in pairs}, names)
   swapped = any(
-    names[known[str(label)]] != name
-    for name, label in pairs
-    if isinstance(label, str) and label in known
+    names[known[str(label)]] != name for name, label in pairs if str(label) in known
   )
   one_to_one = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
   return one_to_one and not swapped
@@ -155,15 +160,17 @@ def read(
       sources,
       _classes.listed(unlabelled),
     )
-  if TEST in files and VALIDATION in files:
+  used = TRAIN, TEST if TEST in files else VALIDATION
+  for split in sorted(map(str, files.keys() - used)):
     _progress.log.warning(
-      "Not using the validation pictures in %s, since it has a test split: %s.",
+      "Not using the %s pictures in %s, outside its training and test splits: %s.",
+      split,
       root,
-      _classes.listed(files[VALIDATION]),
+      _classes.listed(files[split]),
     )
   train, test = (
     _split(root, split, files[split], entries) if split in files else None
-    for split in (TRAIN, TEST if TEST in files else VALIDATION)
+    for split in used
   )
   names = _class_names(tables, entries)
   return _readers.Found(train, test, names, has_domains=test_domain is not None)

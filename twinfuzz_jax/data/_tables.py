@@ -23,7 +23,7 @@ def split_in_name(path: pathlib.Path) -> str | None:
   return _split_names.mentioned(path.stem)
 
 
-def _is_named_like_labels(path: pathlib.Path) -> bool:
+def is_named_like_labels(path: pathlib.Path) -> bool:
   named = _LABEL_WORDS.intersection(_split_names.words(path.stem))
   is_table = path.name.lower().endswith(_scan.TABLE_SUFFIXES)
   return is_table and (bool(named) or split_in_name(path) == _split_names.TRAIN)
@@ -61,8 +61,8 @@ def _why_unread(path: pathlib.Path) -> str | None:
 def warn_unused(reasons: dict[pathlib.Path, str]) -> None:
   if reasons:
     _progress.log.warning(
-      "Not using %s. --labels names a CSV or TSV table to use; --labels=none "
-      "silences this.",
+      "Not using %s. If the labels are there, name that file, saved as CSV, with "
+      "--labels.",
       _classes.listed(f"{path} (it {reason})" for path, reason in reasons.items()),
     )
 
@@ -102,7 +102,7 @@ def discover(
       tables.append(_read(root, path, lookup))
     except _columns.NoLabelsError as error:
       unused[path] = error.reason
-      if error.doubtful or _is_named_like_labels(path):
+      if error.doubtful or is_named_like_labels(path):
         doubts.append(error)
     except _errors.InputError as error:
       if needed:
@@ -144,4 +144,4 @@ def warn_of_tables_above(root: pathlib.Path) -> None:
   above = pathlib.Path(os.path.abspath(root)).parent
   if os.access(above, os.R_OK):
     paths = (above / name for name in sorted(_scan.entries(above)[0]))
-    warn_unused({p: f"lies outside {root}" for p in paths if _is_named_like_labels(p)})
+    warn_unused({p: f"lies outside {root}" for p in paths if is_named_like_labels(p)})
