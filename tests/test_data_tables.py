@@ -277,3 +277,13 @@ def test_the_first_release_ignored_tables():
   write(PLAIN)
   assert _load.load_as_first_release("set", None).whole.fingerprint() == expected
   assert data.load("set").whole.fingerprint() != expected
+
+
+def test_numbers_in_one_split_and_names_in_the_other(caplog):
+  pictures("set/train/{:03d}.png", range(6))
+  write(rows("{i:03d}.png,{k}\n", range(6)), "set/train.csv")
+  for k, name in enumerate(NAMES):
+    pictures(f"set/test/{name}/{{}}.png", [6 + k])
+  assert classes(data.load("set", class_names=NAMES), "train")[1] == "dog"
+  assert not caplog.text
+  assert data.load("set").class_names == NAMES and "--class_names" in caplog.text

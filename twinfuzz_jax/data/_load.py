@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _resize
+from twinfuzz_jax import _errors, _progress, _resize
 from twinfuzz_jax.data import (
   _classes,
   _dataset,
@@ -31,6 +31,12 @@ def _place(part: _readers.Part, row: int, split: str) -> str:
   if isinstance(part, _pictures.Pictures) and part.places:
     return part.places[row]
   return f"row {row} (counted from 0) of {split}"
+
+
+def _check_indices(part: _readers.Part, model_classes: int, where: Name) -> None:
+  """Looks for a slip among unnamed labels, unless the model has a class for each."""
+  if part.labels is not None and part.labels.max(initial=0) >= model_classes:
+    _labels.check_outliers(part.labels, lambda row: _place(part, row, str(where)))
 
 
 def _order(
@@ -70,6 +76,12 @@ def _order(
       model = _classes.indices(numbered[0].max(initial=0) + 1)
     tabled = any(isinstance(p, _pictures.Pictures) and p.places for p in parts)
     order = _classes.of_folders(folders[0], folders[-1], model, synsets, tabled)
+    if numbered and order.guessed and order.names != _classes.indices(len(order.names)):
+      _progress.log.warning(
+        "One split numbers its classes and the other names them. Taking 0, 1, ... for "
+        "%s; if that is wrong, give the order in --class_names.",
+        _classes.listed(order.names),
+      )
     order = order._replace(guessed=order.guessed and not numbered)
   else:
     return (), tables, False
@@ -202,18 +214,10 @@ def load(
     for names in (class_names, model_classes)
   )
   names, tables, guessed = _order(parts, sets, given, model)
-  first = parts[0]
-  if (
-    not names
-    and first.labels is not None
-    and not _release.is_first()
-    and first.labels.max(initial=0) >= len(model)
-  ):
-    _labels.check_outliers(first.labels, lambda row: _place(first, row, str(name)))
-  wnids = _classes.are_wnids(
-    [n for p in parts for n in _folders(p)] or sets[0].class_names
-  )
-  if sets[0].folder and not (given or wnids):
+  if not (names or _release.is_first()):
+    _check_indices(parts[0], len(model), name)
+  found = [n for part in parts for n in _folders(part)] or sets[0].class_names
+  if sets[0].folder and not (given or _classes.are_wnids(found)):
     _classes.warn_of_list(sets[0].folder, names)
   splits = _to_splits(parts, size, channels, resize)
   splits, names = _label(parts, splits, names, tables, name)

@@ -48,6 +48,8 @@ def _loose_keys(name: str) -> list[str]:
 def _readings(cell: str) -> Iterator[list[str]]:
   """The paths that a cell may mean, the most literal first."""
   yield _parts(cell)
+  if not any(sign in cell for sign in "?%-"):
+    return  # Spares large tables the work below, which would change nothing.
   address = cell.partition("?d=")[2] or cell.partition("?")[0]
   *folders, name = _parts(urllib.parse.unquote(address))
   yield [*folders, name]
@@ -88,6 +90,7 @@ class Lookup:
       name = _parts(file)[-1]
       for key in (name, *_loose_keys(name)):
         self._by_key[key].append(file)
+    self._known: dict[str, bool] = {}
     self._beside, self._split = "", ""
 
   def seen_from(self, folder: str, split: str | None) -> "Lookup":
@@ -138,6 +141,8 @@ class Lookup:
 
   def knows(self, cell: str) -> bool:
     """Whether some picture has this name. Quicker than `find`."""
-    return any(
-      key in self._by_key for *_, name in _readings(cell) for key in _loose_keys(name)
-    )
+    if cell not in self._known:
+      self._known[cell] = any(
+        key in self._by_key for *_, name in _readings(cell) for key in _loose_keys(name)
+      )
+    return self._known[cell]
