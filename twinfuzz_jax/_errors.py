@@ -5,16 +5,29 @@ import difflib
 import math
 import numbers
 import os
+import traceback
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from twinfuzz_jax import _machine
 
 GATE_FAILED, MISTAKE, CRASH = 1, 2, 3  # Exit codes.
 
 
 class InputError(ValueError):
   """A mistake that the user can mend. The message gives cause and remedy."""
+
+
+def outcome_of(error: BaseException) -> tuple[int, str]:
+  """The exit code for an error that ended a command, and what to tell the user."""
+  worded = isinstance(error, InputError) and isinstance(error.__cause__, OSError)
+  if not worded and (message := _machine.explain(error)):
+    return MISTAKE, " ".join([message, *getattr(error, "__notes__", ())])
+  if isinstance(error, InputError):
+    return MISTAKE, str(error)
+  return CRASH, "".join(traceback.format_exception(error)).rstrip()
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
@@ -39,6 +52,8 @@ def reading(
   except FileNotFoundError as error:
     raise InputError(f"{path} does not exist. Check the path.") from error
   except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    if not isinstance(error, PermissionError) and _machine.explain(error):
+      raise
     raise InputError(
       f"Cannot read {path}: it is truncated, damaged or of another format "
       f"({error}). {remedy}"

@@ -7,7 +7,9 @@ import os
 import pathlib
 import shutil
 import struct
+import sys
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -28,13 +30,25 @@ def remove(path: pathlib.Path) -> None:
 
 
 @contextlib.contextmanager
+def _naming(path: str | pathlib.Path) -> Iterator[None]:
+  """The error of a failed write does not say which disk is full."""
+  try:
+    yield
+  except OSError as error:
+    if error.errno and not error.filename:
+      error.filename = os.fspath(path)
+    raise
+
+
+@contextlib.contextmanager
 def atomic(path: pathlib.Path) -> Iterator[pathlib.Path]:
   """Yields a path to write a file or folder at, which then becomes `path`."""
   path.parent.mkdir(parents=True, exist_ok=True)
   partial, old = (path.with_name(f".{s}.{path.name}") for s in ("partial", "old"))
   remove(partial)
   try:
-    yield partial
+    with _naming(path):
+      yield partial
     if path.is_dir():
       remove(old)
       path.rename(old)
@@ -44,12 +58,38 @@ def atomic(path: pathlib.Path) -> Iterator[pathlib.Path]:
     remove(partial)
 
 
-def scratch(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-  """Zeros; in a temporary file if they are many."""
+class _Scratch(np.memmap):
+  descriptor: int  # Of its temporary file.
+
+
+def scratch(
+  shape: tuple[int, ...], dtype: Any = np.float32, *, sparse: bool = False
+) -> np.ndarray:
+  """Zeros; in a temporary file if they are many.
+
+  A `sparse` array takes disk space only for the rows that are given to `reserve`,
+  and no other row may be read or written.
+  """
   if np.dtype(dtype).itemsize * math.prod(shape) <= _MAP_ABOVE:
     return np.zeros(shape, dtype)
-  with tempfile.TemporaryFile() as file:
-    return np.memmap(file, dtype, "w+", shape=shape)
+  with _naming(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+    array = _Scratch(file, dtype, "w+", shape=shape)
+    array.descriptor = os.dup(file.fileno())
+  weakref.finalize(array, os.close, array.descriptor)
+  if not sparse:
+    reserve(array, 0, len(array))
+  return array
+
+
+def reserve(array: np.ndarray, start: int, stop: int) -> None:
+  """Claims the disk space for rows of a scratch array.
+
+  A write to a mapped file on a full disk would kill the process with a bus error.
+  """
+  if isinstance(array, _Scratch) and stop > start and sys.platform == "linux":
+    row = array.strides[0]
+    with _naming(tempfile.gettempdir()):
+      os.posix_fallocate(array.descriptor, start * row, (stop - start) * row)
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

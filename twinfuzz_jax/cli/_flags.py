@@ -7,7 +7,7 @@ from typing import Any
 from absl import flags
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline import _settings, _values
+from twinfuzz_jax.pipeline import _flagfile, _settings, _values
 from twinfuzz_jax.pipeline._settings import COMMANDS, FLAGS, OPERANDS
 
 
@@ -45,7 +45,7 @@ def _read(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
     define: Any = flags.DEFINE_string if flag.parse else flags.DEFINE_boolean
     define(name, None, flag.help, flag_values=values)
   try:
-    _, *stray = values([command, *arguments])
+    _, *stray = values([command, *_flagfile.expand(arguments)])
   except (flags.Error, UnicodeError) as error:
     cause = str(error).rstrip(".")
     raise _errors.InputError(f"{cause}. See: twinfuzz {command} --help") from error

@@ -5,26 +5,24 @@ import os
 import pathlib
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
-
-import tqdm
 
 import twinfuzz_jax
 from twinfuzz_jax import _errors, _progress
-from twinfuzz_jax._errors import CRASH, GATE_FAILED, MISTAKE
-from twinfuzz_jax.cli import _flags
+from twinfuzz_jax._errors import GATE_FAILED, MISTAKE
+from twinfuzz_jax.cli import _flags, _streams
 from twinfuzz_jax.pipeline import _settings
 
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 
 
-class _Console(logging.Handler):
-  """Writes to standard error without tearing a progress bar."""
-
-  def emit(self, record: logging.LogRecord) -> None:
-    prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-    tqdm.tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+def _reported(error: BaseException) -> int:
+  """Tells the user of an error, and returns the exit code for it."""
+  code, message = _errors.outcome_of(error)
+  print(
+    f"Error: {message}" if code == MISTAKE else message, file=sys.stderr, flush=True
+  )
+  return code
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -47,19 +45,19 @@ def _run(arguments: Sequence[str]) -> int:
   import jax
 
   from twinfuzz_jax import kernels
+  from twinfuzz_jax.cli import _compiled, _watchdog
   from twinfuzz_jax.data import _cache
   from twinfuzz_jax.pipeline import _command, _compare, _sweep
 
   kernels.use_all_cores()
-  if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-    jax.config.update("jax_compilation_cache_dir", str(_cache.root() / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-  if command == "sweep":
-    outcome = _sweep.execute(pathlib.Path(*operands), given, _flags.of_a_cell)
-  elif command == "compare":
-    outcome = _compare.execute(operands, given)
-  else:
-    outcome = _command.execute(command, given)
+  _compiled.keep_in(_cache.root() / "compiled")
+  with _watchdog.watching(lambda error: os._exit(_reported(error))):
+    if command == "sweep":
+      outcome = _sweep.execute(pathlib.Path(*operands), given, _flags.of_a_cell)
+    elif command == "compare":
+      outcome = _compare.execute(operands, given)
+    else:
+      outcome = _command.execute(command, given)
   if jax.process_index() == 0:
     print(outcome.summary)
   return outcome.code
@@ -68,36 +66,23 @@ def _run(arguments: Sequence[str]) -> int:
 def _code_of(arguments: Sequence[str]) -> int:
   try:
     return _run(arguments)
-  except _errors.InputError as error:
-    print(f"Error: {error}", file=sys.stderr)
-    return MISTAKE
   except KeyboardInterrupt as stop:
     print("\nStopped.", *getattr(stop, "__notes__", ()), file=sys.stderr)
     return 128 + getattr(stop, "number", signal.SIGINT)
-  except Exception:
-    traceback.print_exc()
-    return CRASH
+  except (Exception, SystemExit) as error:  # A plug-in's exit is no failed gate.
+    return _reported(error)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
   """Runs `twinfuzz` with these arguments, by default the process's own.
 
   Returns:
-    0; 1 for a failed gate; 2 for a user's mistake; 3 for a crash; 128 plus its
-    number after a signal.
+    0; 1 for a failed gate; 2 for a user's mistake or a failing machine; 3 for a
+    crash; 128 plus its number after a signal.
   """
-  log, console = _progress.log, _Console()
-  before = log.level, log.propagate
-  log.addHandler(console)
-  log.propagate = False
-  try:
+  with _streams.console():
     code = _code_of(sys.argv[1:] if arguments is None else arguments)
-  finally:
-    log.removeHandler(console)
-    log.setLevel(before[0])
-    log.propagate = before[1]
   jax = sys.modules.get("jax")
   if code > GATE_FAILED and jax and jax.distributed.is_initialized():
-    sys.stderr.flush()
     os._exit(code)  # A normal exit would wait for processes that are waiting for it.
   return code

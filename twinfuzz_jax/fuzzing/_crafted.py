@@ -26,8 +26,10 @@ class Pool:
       return self._images[rows]
     images = craft()
     if self._images is None:
-      self._images = _files.scratch((size, *images.shape[1:]))
+      self._images = _files.scratch((size, *images.shape[1:]), sparse=True)
       self._known = np.zeros(size, bool)
+    for row in rows.tolist():
+      _files.reserve(self._images, row, row + 1)
     self._images[rows], self._known[rows] = images, True
     return images
 

@@ -16,17 +16,29 @@ PyTree = Any
 AXIS = "rows"
 _MAX_CPU_DEVICES = 32
 _CHUNKS_PER_BLOCK = 4
+_COLLECTIVE_TIMEOUTS = (
+  "xla_cpu_collective_call_warn_stuck_timeout_seconds",
+  "xla_cpu_collective_call_terminate_timeout_seconds",
+)
+_A_MONTH = 30 * 24 * 3600  # Seconds.
 _UNSAVED = _resume.Slot()
 
 
 def use_all_cores() -> None:
   """Makes one JAX CPU device per core, so that batches are shared among them.
 
-  Call it before any other JAX work; afterwards, or where the device count is
-  set already, it does nothing. The command line calls it itself.
+  It also lets the devices wait for a slow one, on a busy or suspended machine,
+  where XLA would abort the process after 40 seconds.
+
+  Call it before any other JAX work; afterwards it does nothing. A device count that
+  is set already stays. The command line calls it itself.
   """
+  flags = os.environ.get("XLA_FLAGS", "")
+  for name in _COLLECTIVE_TIMEOUTS:
+    if name not in flags:
+      os.environ["XLA_FLAGS"] = flags = f"{flags} --{name}={_A_MONTH}".strip()
   configured = jax.config.jax_num_cpu_devices != -1  # type: ignore[attr-defined]
-  if configured or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
+  if configured or "host_platform_device_count" in flags:
     return
   affinity = getattr(os, "sched_getaffinity", None)
   cores = len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -3,6 +3,7 @@
 import errno
 import os
 import pathlib
+import resource
 import shutil
 import time
 import zlib
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _files, _progress
+from twinfuzz_jax import _files, _machine, _progress
 
 FORMAT_VERSION = 1
 _INDEX, _ARRAYS = "index.json", "arrays"
@@ -37,6 +38,14 @@ def _bytes(array: np.ndarray) -> np.ndarray:
   return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def _check_room(folder: pathlib.Path, size: int) -> None:
+  """Orbax would bury the failure under its threads' tracebacks."""
+  if shutil.disk_usage(folder).free < size + _SPARE_BYTES:
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+  if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:
+    raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+
+
 def write(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
   """Adds a state, whole or not at all, beside the last; returns the seconds it took."""
   orbax, began = _orbax(), time.monotonic()
@@ -47,16 +56,8 @@ def write(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
   ]
   with _files.atomic(folder / str(int(earlier[-1].name) + 1 if earlier else 0)) as new:
     _files.write_json(new / _INDEX, {"format_version": FORMAT_VERSION, "arrays": index})
-    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    # Orbax would bury the message under its threads' tracebacks.
-    if shutil.disk_usage(new).free < sum(b.size for b in raw) + _SPARE_BYTES:
-      raise full
-    try:
-      orbax.save(new / _ARRAYS, {str(i): b for i, b in enumerate(raw) if b.size})
-    except Exception as error:
-      if os.strerror(errno.ENOSPC) in f"{error} {error.__cause__}":
-        raise full from error
-      raise
+    _check_room(new, sum(b.size for b in raw))
+    orbax.save(new / _ARRAYS, {str(i): b for i, b in enumerate(raw) if b.size})
   for old in earlier[:-1]:
     _files.remove(old)
   return time.monotonic() - began
@@ -78,9 +79,9 @@ def read(folder: pathlib.Path) -> dict[str, np.ndarray] | None:
   for path in reversed(_numbered(folder)):
     try:
       return _read(path)
-    except _files.NewerFormatError:
-      raise
-    except Exception:  # Orbax has no one type for a damaged file.
+    except Exception as error:  # Orbax has no one type for a damaged file.
+      if isinstance(error, _files.NewerFormatError) or _machine.explain(error):
+        raise
       _progress.log.warning(
         "The checkpoint %s is damaged. The work since the one before it is redone.",
         path,
