@@ -1,9 +1,10 @@
 """Curves, and progress bars, shown when the package's logger is at INFO or below."""
 
+import contextlib
 import contextvars
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import tqdm
 
@@ -16,6 +17,22 @@ def record(step: int, **values: float) -> None:
   """Adds a point to each named curve, if anyone follows them."""
   if write := recorder.get():
     write(step, values)
+
+
+@contextlib.contextmanager
+def noting_warnings(found: list[str]) -> Iterator[None]:
+  """Adds the warnings that are logged meanwhile to `found`, for the report."""
+
+  def note(entry: logging.LogRecord) -> bool:
+    if entry.levelno >= logging.WARNING:
+      found.append(entry.getMessage())
+    return True
+
+  log.addFilter(note)
+  try:
+    yield
+  finally:
+    log.removeFilter(note)
 
 
 def bar(description: str, total: float | None, unit: str) -> tqdm.tqdm:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, _resume, kernels, models
+from twinfuzz_jax import _errors, _progress, _resume, kernels, models
 from twinfuzz_jax.data import _arrays
 from twinfuzz_jax.kernels import _chunks, _losses
 
@@ -57,6 +57,16 @@ class Result(NamedTuple):
   bad_gradients: np.ndarray
 
 
+# `Result`, and whether projection pulled the image back. Checkpoints name its fields.
+class _Judged(NamedTuple):
+  images: np.ndarray
+  predictions: np.ndarray
+  success: np.ndarray
+  distances: np.ndarray
+  bad_gradients: np.ndarray
+  clipped: np.ndarray
+
+
 def is_error(logits: jax.Array, label: jax.Array) -> jax.Array:
   """Misclassified, by so much that the driver's own pass will agree."""
   return kernels.margin(logits, label) > _losses.slack(logits)
@@ -73,7 +83,10 @@ def repeat(
   return jax.lax.while_loop(lambda c: more(c) & ~_chunks.all_rows(done(c)), step, start)
 
 
-def _attack_one(shared: Any, row: Any) -> Result:
+# An attack stops at a margin far below the rounding of a GPU's or TPU's default
+# products, so it must search at the precision that its result is judged at.
+@jax.default_matmul_precision("highest")
+def _attack_one(shared: Any, row: Any) -> _Judged:
   attack, classifier, budget, radius, seed = shared
   image, label, identity = row
   key = jax.random.fold_in(jax.random.key(seed), identity)
@@ -84,13 +97,15 @@ def _attack_one(shared: Any, row: Any) -> Result:
       f"one image of shape {image.shape}."
     )
   moved = jnp.where(jnp.isfinite(moved), moved, image).astype(image.dtype)
+  wanted = kernels.distance(jnp.clip(moved, 0, 1), image, budget.norm)
+  # A minimal attack knows no budget: past it, the attack has simply failed.
+  clipped = (wanted > 1.001 * radius + 1e-5) & (not attack.minimal)
   moved = kernels.project(moved, image, kernels.Budget(radius, budget.norm))
-  with jax.default_matmul_precision("highest"):
-    prediction = _losses.top_class(classifier(moved))
+  prediction = _losses.top_class(classifier(moved))
   gradient = jax.grad(lambda x: kernels.log_odds(classifier(x), label))(image)
   usable = jnp.isfinite(gradient).all() & gradient.any()
   distance = kernels.distance(moved, image, budget.norm)
-  return Result(moved, prediction, prediction != label, distance, ~usable)  # type: ignore[arg-type]
+  return _Judged(moved, prediction, prediction != label, distance, ~usable, clipped)  # type: ignore[arg-type]
 
 
 def check_like(
@@ -124,6 +139,8 @@ def run(
 ) -> Result:
   """Attacks each image, projects the outcome onto the budget and classifies it.
 
+  It logs a warning if the attack left the budget, since projection weakens it.
+
   Args:
     attack: The attack.
     classifier: Its target.
@@ -135,6 +152,39 @@ def run(
     project: False leaves a minimal attack's outcome wherever it fell.
     chunk_size: Images per device at once; by default the model's.
   """
+  inputs = (attack, classifier, images, labels, budget)
+  result, warnings = run_with_warnings(
+    *inputs, seed=seed, ids=ids, project=project, chunk_size=chunk_size
+  )
+  for warning in warnings:
+    _progress.log.warning(warning)
+  return result
+
+
+def _about_clipping(attack: Attack, clipped: np.ndarray) -> list[str]:
+  if not clipped.any():
+    return []
+  return [
+    f"The attack {attack.name} left the budget on {clipped.sum():,} of "
+    f"{len(clipped):,} images ({clipped.mean():.1%}), which were clipped back into it. "
+    "That weakens the attack, so the model may look more robust than it is. To keep "
+    "its changes whole, raise eps."
+  ]
+
+
+def run_with_warnings(
+  attack: Attack,
+  classifier: models.Classifier,
+  images: np.ndarray,
+  labels: np.ndarray,
+  budget: kernels.Budget,
+  *,
+  seed: int,
+  ids: np.ndarray | None = None,
+  project: bool = True,
+  chunk_size: int | None,
+) -> tuple[Result, list[str]]:
+  """As `run`, but returns its warnings, for a caller that keeps them."""
   split = _arrays.from_arrays(images, labels)
   labels = split.require_labels()
   check_inputs(classifier, split.image_shape, labels)
@@ -155,7 +205,7 @@ def run(
     ids,
   )
   with _resume.loop(identity) as slot:
-    return _chunks.map_blocks(
+    *result, clipped = _chunks.map_blocks(
       _attack_one,
       shared,
       lambda part: (split.take(part), labels[part], ids[part]),
@@ -164,3 +214,4 @@ def run(
       attack.name,
       slot,
     )
+  return Result(*result), _about_clipping(attack, clipped)

@@ -60,3 +60,12 @@ def about(
       "APGD ascended the margin instead."
     )
   return tuple(found)
+
+
+def about_one_class(labels: np.ndarray, predictions: np.ndarray) -> list[str]:
+  if len(labels) < 2 or len(np.union1d(labels, predictions)) > 1:
+    return []
+  return [
+    "It gives every image the same class, and no image is labelled otherwise. A model "
+    "that ignores its input would score as well. Add images of other classes."
+  ]

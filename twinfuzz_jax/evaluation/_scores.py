@@ -188,22 +188,29 @@ def evaluate(
   right = _accuracy.predict(classifier, part, chunk_size=chunk_size) == labels
   # Only images that are right to begin with have anything to lose.
   exposed, withstood, bad = right, {}, np.zeros(len(part), bool)
+  warnings: list[str] = []
   for attack in suite.white_box:
     rows = np.flatnonzero(exposed)
     withstood[attack.name] = exposed.copy()
     if len(rows):
       inputs = (classifier, part.take(rows), labels[rows], budget)
-      result = attacks.run(attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size)
+      result, found = _driver.run_with_warnings(
+        attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size
+      )
+      warnings += found
       withstood[attack.name][rows], bad[rows] = ~result.success, result.bad_gradients
     exposed = withstood[attack.name] if suite.cascade else right
+  predictions = _accuracy.predict(classifier, test, chunk_size=chunk_size)
+  warnings += _doubts.about(classifier, part, withstood, int(bad.sum()))
+  warnings += _doubts.about_one_class(test.require_labels(), predictions)
   return Scores(
     test.require_labels(),
-    _accuracy.predict(classifier, test, chunk_size=chunk_size),
+    predictions,
     right,
     withstood,
     transferred(classifier, transfer_set, chunk_size) if transfer_set else None,
     int(bad.sum()),
-    _doubts.about(classifier, part, withstood, int(bad.sum())),
+    tuple(warnings),
   )
 
 

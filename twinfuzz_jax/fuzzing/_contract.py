@@ -44,7 +44,9 @@ def _check_finds(
 
 def _alike(a: _cases.Cases, b: _cases.Cases) -> bool:
   """Nearly all cases have a match; rounding may flip a sign or a threshold."""
-  close = (abs(a.images[:, None] - b.images) < 1e-3).mean((2, 3, 4)) > 0.95
+  close = np.zeros((len(a), len(b)), bool)
+  for i, j in np.argwhere(a.origins[:, None] == b.origins):
+    close[i, j] = np.mean(abs(a.images[i] - b.images[j]) < 1e-3) > 0.95
   return all(close.any(axis).sum() >= 0.9 * close.shape[1 - axis] for axis in (0, 1))
 
 
@@ -92,8 +94,14 @@ def check_contract(
   def listen(event: str, duration_secs: float, **details: Any) -> None:
     lowered.extend([details["fun_name"]] if event.endswith(_LOWERED) else [])
 
+  def step() -> None:
+    """Shows that compilations are heard, since the real step may need none."""
+
   jax.monitoring.register_event_duration_secs_listener(listen)
   try:
+    jax.jit(step).lower()
+    _require(lowered == ["jit(step)"], "This JAX does not report its compilations.")
+    lowered.clear()
     first, again = (_run(campaign(), _STEPS) for _ in range(2))
   finally:
     jax.monitoring.unregister_event_duration_listener(listen)

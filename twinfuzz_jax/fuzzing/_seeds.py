@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _files, attacks, data, evaluation, kernels
+from twinfuzz_jax import _files, _progress, attacks, data, evaluation, kernels
+from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.fuzzing import _cases, _crafted, _options, _parts, _snapshot, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _chunks, _losses
@@ -55,7 +56,7 @@ class Seeds:
     self._fuzzer, self._context, self._options = fuzzer, context, options
     self._starts, self._attacks = starts, seed_attack if starts is None else ()
     self._are_clean = starts is None and not seed_attack
-    self._shared = _crafted.current.get()
+    self._shared, self._warned = _crafted.current.get(), False
     self.removed: collections.Counter[str] = collections.Counter()
     self.candidates = self.count = self._next = 0
     self.thresholds = {
@@ -77,7 +78,7 @@ class Seeds:
     self._unused = np.random.default_rng(options.seed).permutation(pool)
 
     self.capacity = len(pool) * max(len(self._attacks), 1)
-    self.images = _files.scratch((self.capacity, *split.image_shape))
+    self.images = _files.scratch((self.capacity, *split.image_shape), sparse=True)
     self.rows, self.targets, self.origin_predictions = np.zeros((3, self.capacity), "i")
     self.origin_hashes = np.zeros(self.capacity, np.uint64)
     self.finished = np.zeros(self.capacity, bool)  # It has all the cases it may have.
@@ -113,6 +114,7 @@ class Seeds:
 
   def restore(self, state: dict[str, np.ndarray]) -> None:
     self.count, self._unused = len(state["rows"]), state["unused"]
+    _files.reserve(self.images, 0, self.count)
     for name in _TABLES:
       getattr(self, name)[: len(state[name])] = state[name]
     for start in range(len(state["images"]), self.count, _BLOCK):
@@ -144,6 +146,7 @@ class Seeds:
       self.removed[seed_filter.name] += int((alive & ~passed).sum())
       alive &= passed
     kept, new = each[alive], slice(self.count, self.count + int(alive.sum()))
+    _files.reserve(self.images, new.start, new.stop)
     self.images[new], self.targets[new] = images[alive], targets[alive]
     self.rows[new], self.origin_predictions[new] = rows[kept], self._predict(part)[kept]
     self.origin_hashes[new] = _cases.hashes(origins)[kept]
@@ -168,7 +171,7 @@ class Seeds:
     context, options = self._context, self._options
     inputs = (context.vulnerable or context.subject, origins, labels, context.budget)
     made = [
-      attacks.run(
+      _driver.run_with_warnings(
         attack,
         *inputs,
         seed=options.seed,
@@ -178,7 +181,11 @@ class Seeds:
       )
       for attack in self._attacks
     ]
-    return np.stack([result.images for result in made], axis=1)
+    if not self._warned:  # The first block with a warning speaks for the rest.
+      for warning in (text for _, warnings in made for text in warnings):
+        _progress.log.warning(warning)
+        self._warned = True
+    return np.stack([result.images for result, _ in made], axis=1)
 
   def _look(self, inputs: tuple[np.ndarray, ...]) -> Any:
     fuzzer = self._fuzzer

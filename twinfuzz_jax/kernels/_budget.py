@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -13,11 +12,21 @@ PIXELS = (-3, -2, -1)
 NORMS = ("linf", "l2")
 
 
+class _ImageError(_errors.InputError, AssertionError):
+  """Callers may catch it as a mistake, or as a failed check like those of chex."""
+
+
 def check_images(*images: jax.Array) -> None:
-  chex.assert_rank(images, {3, 4})
-  chex.assert_type(images, float)
-  if len(images) > 1:
-    chex.assert_equal_shape(images)
+  shapes = [jnp.shape(each) for each in images]
+  if len(shapes[0]) not in (3, 4) or len(set(shapes)) > 1:
+    raise _ImageError(
+      f"Expected images of one shape, [B, H, W, C] or [H, W, C], but got {shapes}."
+    )
+  for dtype in map(jnp.result_type, images):
+    if not jnp.issubdtype(dtype, jnp.floating):
+      raise _ImageError(
+        f"Images must be floats in [0, 1], not {dtype}. Divide bytes by 255."
+      )
 
 
 def check_norm(norm: str) -> None:

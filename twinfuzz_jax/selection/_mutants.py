@@ -76,7 +76,10 @@ def mutate(model: models.Classifier, operator: str, rate: float, rng: Any) -> We
 
 def _classes_of(shared: Any, image: jax.Array) -> jax.Array:
   model, stacked = shared
-  return jax.vmap(lambda p: _losses.top_class(model.replace(params=p)(image)))(stacked)
+  # As for the classes that these are compared with; rounding is no mutation.
+  with jax.default_matmul_precision("highest"):
+    logits = jax.vmap(lambda params: model.replace(params=params)(image))(stacked)
+  return _losses.top_class(logits)
 
 
 def classes(
