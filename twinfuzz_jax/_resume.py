@@ -30,7 +30,8 @@ class Slot:
     """
 
 
-Keeper = Callable[[str], contextlib.AbstractContextManager[Slot]]
+# Takes a loop's name, and the name that release 0.1 gave it.
+Keeper = Callable[[str, str], contextlib.AbstractContextManager[Slot]]
 
 _keeper: contextvars.ContextVar[Keeper | None] = contextvars.ContextVar(
   "keeper", default=None
@@ -47,14 +48,24 @@ def kept_by(keeper: Keeper | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loop(*identity: Any) -> Iterator[Slot]:
-  """The slot of the loop that these values tell from the stage's other loops."""
+def loop(*identity: Any, inputs: Callable[[], Any] = tuple) -> Iterator[Slot]:
+  """The slot of the loop that these values tell from the stage's other loops.
+
+  Args:
+    *identity: Arrays, numbers and text. They alone name a checkpoint of release 0.1.
+    inputs: Returns all else that the loop's result depends on.
+  """
   if (keeper := _keeper.get()) is None:
     yield Slot()
     return
   digest = hashlib.sha256()
-  for leaf in jax.tree.leaves(identity):
-    digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+
+  def name_after(values: Any) -> str:
+    for leaf in jax.tree.leaves(values):
+      digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+  former, name = name_after(identity), name_after(inputs())
   # A loop inside this one is a part of its step.
-  with keeper(digest.hexdigest()[:16]) as slot, kept_by(None):
+  with keeper(name, former) as slot, kept_by(None):
     yield slot

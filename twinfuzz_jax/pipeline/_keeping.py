@@ -49,7 +49,9 @@ class _Slot(_resume.Slot):
     if not (saved := _checkpoint.read(self._folder)):
       return first
     _progress.log.info("  resuming from a checkpoint")
-    return jax.tree.unflatten(jax.tree.structure(first), map(saved.get, _flat(first)))
+    # An array that an earlier release did not save starts afresh.
+    leaves = (saved.get(name, leaf) for name, leaf in _flat(first).items())
+    return jax.tree.unflatten(jax.tree.structure(first), leaves)
 
   def offer(self, state: Any, *, milestone: bool = False) -> None:
     now, stop = time.monotonic(), self._keeper.signalled
@@ -73,10 +75,13 @@ class Keeper:
     self.signalled = 0
 
   @contextlib.contextmanager
-  def __call__(self, identity: str) -> Iterator[_resume.Slot]:
+  def __call__(self, name: str, former: str) -> Iterator[_resume.Slot]:
+    folder = self._folder / (
+      former if self._folder / former in self.inherited else name
+    )
     # A step may change its state in place, so a signal waits for the next offer.
     with on_signal(self._defer):
-      yield _Slot(self, self._folder / identity)
+      yield _Slot(self, folder)
     if self.signalled:
       raise Stopped(self.signalled)
 

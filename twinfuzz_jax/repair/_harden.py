@@ -200,7 +200,11 @@ def harden(
   hardener = hardener or _hardeners.corpus(budget)
   recipe = recipe or training.Recipe(epochs=EPOCHS)
   recipe = with_defaults(recipe, hardener, classifier, len(train))
-  with _resume.loop("hardening", classifier) as slot:
+
+  def inputs() -> list[Any]:
+    return [budget, budget.norm, *_loop.inputs_of([train, validation], recipe)]
+
+  with _resume.loop("hardening", classifier, inputs=inputs) as slot:
     progress = slot.restore(start(classifier, train, hardener))
     for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020
       milestone = _loop.ends_epoch(progress.training, len(train), recipe)

@@ -82,8 +82,12 @@ def train(gan: CycleGAN, split: data.Split, recipe: Recipe, seed: int) -> Weight
   channels, domains = split.image_shape[2], halves(split, seed)
   weights = tuple(gan.init(kind, channels, seed) for kind in (Generator, Discriminator))
   weights, moments = jax.device_get((weights, _ADAM.init(weights)))
+
+  def inputs() -> list[str]:
+    return [repr(recipe), split.fingerprint()]
+
   with (
-    _resume.loop("CycleGAN", weights) as slot,
+    _resume.loop("CycleGAN", weights, inputs=inputs) as slot,
     _progress.bar("CycleGAN", recipe.steps, "steps") as bar,
   ):
     weights, moments = slot.restore((weights, moments))

@@ -1,5 +1,6 @@
 """The host's side of training: feeding the steps, and watching the loss."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -25,8 +26,9 @@ def check_trainable(classifier: models.Classifier, *splits: data.Split) -> None:
   if not classifier.params:
     raise _errors.InputError(
       "This model has no trainable weights, so it can be neither retrained nor given "
-      "a twin. Provide a module that holds its weights, or a second model as "
-      "--vulnerable."
+      "a twin. Provide a module that holds its weights. To fuzz it as it is, run "
+      "`twinfuzz fuzz` with a --fuzzer that needs no twin, such as none, or with a "
+      "second model as --vulnerable."
     )
   for split in splits:
     _driver.check_inputs(classifier, split.image_shape, split.require_labels())
@@ -107,6 +109,12 @@ def states(
   return follow(schedule, state, advance, "training")
 
 
+def inputs_of(splits: Sequence[data.Split], recipe: Recipe) -> list[str]:
+  """Tells apart two trainings from one start. The chunk size may change on resuming."""
+  steering = dataclasses.replace(recipe, augment=tuple(recipe.augment), chunk_size=None)
+  return [repr(steering), *(split.fingerprint() for split in splits)]
+
+
 def train(
   classifier: models.Classifier,
   splits: data.Split | Sequence[data.Split],
@@ -115,7 +123,8 @@ def train(
   """Trains a fresh or trained model on labelled splits, shuffled together."""
   splits = [splits] if isinstance(splits, data.Split) else splits
   recipe, count = recipe or Recipe(), sum(map(len, splits))
-  with _resume.loop("training", classifier, count, recipe.epochs, recipe.seed) as slot:
+  identity = ("training", classifier, count, recipe.epochs, recipe.seed)
+  with _resume.loop(*identity, inputs=lambda: inputs_of(splits, recipe)) as slot:
     state = slot.restore(_steps.start(classifier))
     for state in states(state, splits, recipe):  # noqa: B020
       slot.offer(state, milestone=ends_epoch(state, count, recipe))
