@@ -1,5 +1,6 @@
 """Flags, help, and mistakes that need no earlier run."""
 
+import json
 import pathlib
 import re
 import subprocess
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 from commands import SMALL, snapshot, twinfuzz
 
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax import _files
+from twinfuzz_jax.cli import _flags
+from twinfuzz_jax.pipeline import _flagfile, _settings
 
 
 def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):
@@ -108,3 +111,46 @@ def test_help_lists_a_commands_own_flags_without_importing_jax():
   }
   assert done.stdout.index("--epochs") < done.stdout.index("--layout")
   assert not re.search(r"\| +jax$", done.stderr, re.M)
+
+
+NAMES = ["Tomato", "Pepper, bell", 'a 6" pot', "Épinard"]
+
+
+@pytest.mark.parametrize(
+  "text", ['Tomato, "Pepper, bell",a 6" pot,Épinard', json.dumps(NAMES), "names.txt"]
+)
+def test_any_class_name_can_be_given(text, tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  pathlib.Path("names.txt").write_text("\r\n".join([*NAMES, ""]), "utf-8-sig")
+  assert _flags.parse("run", [f"--class_names={text}"])[0] == {"class_names": NAMES}
+
+
+def test_flagfiles_nest_and_may_have_a_byte_order_mark(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  pathlib.Path("a").write_text("--eps=0.05\r\n# Why.\r\n--flagfile=b\r\n", "utf-8-sig")
+  pathlib.Path("b").write_text("--seed=3\n--flagfile=a\n--epochs=2")
+  given, _ = _flags.parse("run", ["--flagfile", "a", "--seed=4"])
+  assert given == {"eps": 0.05, "epochs": 2, "seed": 4}
+
+
+def test_what_is_written_to_a_flagfile_reads_back(tmp_path):
+  rng, letters = np.random.default_rng(0), [*'ab ,"\\#[=\n\t\u2028\udce9é']
+
+  def word():
+    return "".join(
+      letters[i] for i in rng.integers(len(letters), size=rng.integers(1, 6))
+    )
+
+  defaults = {name: flag.default for name, flag in _settings.FLAGS.items()}
+  defaults = {k: v for k, v in defaults.items() if v is not None and k != "by"}
+  for _ in range(200):
+    values = defaults | {
+      "label": word(),
+      "class_names": [f"{word()}1", f"2{word()}"],
+      "cases": f"/no/{word()}x",
+      "fuzzer_args": {word(): word()},
+      "eps": rng.random(),
+    }
+    text = _flagfile.text_of(_settings.as_arguments(values))
+    _files.write_text(tmp_path / "flags.cfg", text)
+    assert _flags.parse("run", [f"--flagfile={tmp_path}/flags.cfg"])[0] == values

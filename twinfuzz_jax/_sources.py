@@ -71,6 +71,8 @@ def helpers(module: str) -> list[pathlib.Path]:
         break
       if origin.endswith(".py") and spec.name not in files:
         files[spec.name] = pathlib.Path(origin)
-        with contextlib.suppress(SyntaxError):  # Never imported, or it would have failed.
+        with contextlib.suppress(
+          SyntaxError
+        ):  # Never imported, or it would have failed.
           waiting += _imported(files[spec.name], spec.parent)
   return [files[name] for name in sorted(files.keys() - {module})]

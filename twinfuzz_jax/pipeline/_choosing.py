@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _plugins, models, selection
-from twinfuzz_jax.pipeline import _facts
+from twinfuzz_jax import _errors, models, selection
+from twinfuzz_jax.pipeline import _fingerprints
 from twinfuzz_jax.pipeline._job import Job
 from twinfuzz_jax.selection import _names
 from twinfuzz_jax.store import _cases, _ranking, _workdir
@@ -37,7 +37,7 @@ def key(job: Job) -> dict[str, Any]:
   """The selection's part of a stage's key. Checks the method and its settings too."""
   s = job.settings
   if _ranking.is_ranking(s.select):
-    method: Any = _facts.hashed(_ranking.read(s.select, 2**62).tolist())
+    method: Any = _fingerprints.hashed(_ranking.read(s.select, 2**62).tolist())
     return {"select": method, "select_size": job.facts["select_size"]}
   train = job.inputs.dataset.train
   empty = selection.Pool(
@@ -46,7 +46,10 @@ def key(job: Job) -> dict[str, Any]:
   _names.check(s.select, s.method_args, empty)
   if s.select != "random" and s.select_size is None:
     job.inputs.warnings.append("Without --select_size, --select takes every case.")
-  method, settings = _plugins.fingerprint(s.select), _facts.of_keywords(s.method_args)
+  method, settings = (
+    job.fingerprints.plugin(s.select),
+    job.fingerprints.keywords(s.method_args),
+  )
   read = ("select_size", *(("eps", "norm") if s.select_size else ()))
   own = {"select": method, "selector's args": settings}
   return own | {name: job.facts[name] for name in read}

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import errno
 import itertools
 import os
 import pathlib
@@ -10,13 +9,12 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-
-from twinfuzz_jax import _errors, _files, _resume
+from twinfuzz_jax import _errors, _files, _machine, _progress, _resume
 from twinfuzz_jax._progress import log
 from twinfuzz_jax.pipeline import (
   _curves,
-  _facts,
+  _fingerprints,
+  _flagfile,
   _fuzzing_stages,
   _gate,
   _inherit,
@@ -102,8 +100,8 @@ def _run_stage(job: Job, stage: Stage) -> None:
   workdir.claim(stage.outputs)
   read = [workdir.stages[n].digests for n in stage.after if n in workdir.stages]
   # Saved state serves only the very stage that left it.
-  mine = job.path(UNFINISHED) / _facts.hashed(stage.name)["sha256"]
-  job.unfinished = mine / _facts.hashed([stage.key, read])["sha256"]
+  mine = job.path(UNFINISHED) / _fingerprints.hashed(stage.name)["sha256"]
+  job.unfinished = mine / _fingerprints.hashed([stage.key, read])["sha256"]
   curves = _curves.written_to(job.path(_curves.FOLDER) / stage.name)
   with (
     _resume.kept_by(_keeping.Keeper(job.unfinished)),
@@ -140,9 +138,11 @@ def _describe(job: Job) -> None:
   log.info("Work directory: %s", job.workdir.path)
   if inputs.cases_only:
     return
+  sizes = _results.sizes(job)
+  counts = "{train} images to train on, {validation} set aside for validation, {test}"
   log.info(
-    "Data: %d images to train on, %d set aside for validation, %d to test on, each %s",
-    *map(len, (inputs.stored_split("train"), inputs.validation, inputs.dataset.test)),
+    "Data: %s to test on, each %s",
+    (counts if sizes["train"] else "{test} images").format(**sizes),
     "x".join(map(str, inputs.dataset.train.image_shape)),
   )
   log.info(
@@ -172,7 +172,7 @@ def _make_plan(
     evaluations = _plan.plan(job, command, visitor)
     if not _plan.keep_matching(job, source, binding):
       break
-  _plan.check(job, binding)
+  _plan.check(job, binding, trains=command != "evaluate" or bool(visitor))
   return evaluations
 
 
@@ -194,7 +194,7 @@ def _begin(
   lines = _settings.as_arguments(
     _results.config(job, _settings.Settings(flags.repeating))
   )
-  _files.write_text(job.path(_workdir.FLAGS), "\n".join(lines) + "\n")
+  _files.write_text(job.path(_workdir.FLAGS), _flagfile.text_of(lines))
   for name in job.finished:
     if name not in workdir.stages:
       workdir.copy_stage(source, name)
@@ -203,11 +203,13 @@ def _begin(
 def plan(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Planned:
   workdir, source = _open(folder, given)
   flags = _inherit.sort(command, given, workdir, source)
-  inputs = Inputs(_settings.Settings(flags.effective), flags.cases_only)
+  inputs = Inputs(
+    _settings.Settings(flags.effective), flags.cases_only, workdir.first_release
+  )
   visitor = None
   if path := flags.visitor.get("model"):
     opened = inputs.open_model(path, _settings.Settings(flags.visitor))
-    visitor = Scored(GIVEN, inputs.fit(opened), path)
+    visitor = Scored(GIVEN, inputs.fit(inputs.in_own_order(opened)), path)
   job = Job(inputs, workdir, source, command)
   evaluations = _make_plan(job, command, source, flags.binding, visitor)
   if job.settings.tensorboard:
@@ -218,12 +220,16 @@ def plan(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Planne
 
 
 def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Outcome:
-  job, flags, evaluations, visitor = plan(command, given, folder)
+  logged: list[str] = []
+  with _progress.noting_warnings(logged):  # Such as those of the readers.
+    job, flags, evaluations, visitor = plan(command, given, folder)
   inputs, workdir, source = job.inputs, job.workdir, job.source
   gates, gated = _gate.floors(job.settings) if command == "evaluate" else {}, None
   if gates:
     named = "model" in given and not inputs.trains_twins
-    gated = _gate.choose(gates, evaluations, job.subject if named else None)
+    gated = _gate.choose(
+      gates, evaluations, job.subject if named else None, inputs.labelled
+    )
   _results.versions()  # Loads the CPU kernel, which may object.
   _describe(job)
   _plan.warn_if_near_chance(job, visitor)
@@ -231,6 +237,7 @@ def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Ou
     inputs.warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
   for warning in dict.fromkeys(inputs.warnings):
     log.warning(warning)
+  inputs.warnings[:0] = logged
 
   with workdir.locked():  # Only now is anything written.
     _begin(job, command, flags, source, evaluations)
@@ -249,24 +256,13 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   """Runs a command with the flags that the user gave."""
   _processes.join(given)
   path = pathlib.Path(given.get("workdir") or new_folder())
-  again = f"--workdir={path} resumes from the last saved state."
   try:
     with _keeping.on_signal(_keeping.stop_now), _processes.own_folder(path) as folder:
       return _execute(command, given, folder)
-  except _keeping.Stopped as stop:
-    stop.add_note(f"The same command with {again}")
+  except BaseException as error:
+    stopped = isinstance(error, _keeping.Stopped) or _machine.explain(error)
+    if stopped and os.path.exists(path / _workdir.MANIFEST):
+      error.add_note(
+        f"The same command with --workdir={path} resumes from the last saved state."
+      )
     raise
-  except OSError as error:
-    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-      raise
-    raise _errors.InputError(
-      f"The disk is full. Free some space, and the same command with {again}"
-    ) from error
-  except jax.errors.JaxRuntimeError as error:
-    if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-      raise
-    raise _errors.InputError(
-      f"The device ran out of memory. With a lower --chunk_size, {again} If 1 is still "
-      "too much, lower --batch_size for fuzzing, or --train_batch_size for training a "
-      "model with BatchNorm; that stage then starts again."
-    ) from error

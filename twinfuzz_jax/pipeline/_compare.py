@@ -40,6 +40,8 @@ def read(path: pathlib.Path) -> Iterator[_runs.Run]:
   elif "runs" in results:  # An earlier comparison keeps all that it read.
     yield from (_runs.Run(**each) for each in results["runs"])
   else:
+    if "contents" not in results:  # Release 0.1 kept them in its manifest alone.
+      results["contents"] = _results.contents(_workdir.Workdir.open(file.parent))
     try:
       yield _runs.Run.of(str(path), results)
     except (AttributeError, KeyError, TypeError) as error:

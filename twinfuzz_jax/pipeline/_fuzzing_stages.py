@@ -10,12 +10,13 @@ from twinfuzz_jax import (
   _errors,
   _files,
   _plugins,
+  _progress,
   _resume,
   data,
   fuzzing,
 )
 from twinfuzz_jax.fuzzing import _crafted, _parts
-from twinfuzz_jax.pipeline import _case_stages, _facts, _training_stages
+from twinfuzz_jax.pipeline import _case_stages, _fingerprints, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
 from twinfuzz_jax.report import _gallery
 from twinfuzz_jax.store import _cases, _faults, _prepared, _workdir
@@ -64,13 +65,24 @@ def cases_file(number: int) -> str:
   return _workdir.CASES if number == 1 else f"cases{number}.npz"
 
 
+def seed_of_round(seed: int, number: int) -> int:
+  """Hashed, so that no round repeats the random numbers of a run with another seed."""
+  if number == 1:
+    return seed
+  return int(np.random.SeedSequence([seed, number]).generate_state(1)[0] >> 1)
+
+
 def _crafting(job: Job, subject: str, twin: str, seed: int) -> str:
   """A hash of everything that the seed attack's candidates depend on."""
   inputs, split = job.inputs, job.inputs.split(job.settings.seed_split)
-  return _facts.hashed(
+  return _fingerprints.hashed(
     [
       job.facts.key("eps", "norm", "seed_attack", "attack_args"),
-      {name: _facts.of_model(job.model(name)) for name in (subject, twin) if name},
+      {
+        name: job.fingerprints.model(job.model(name))
+        for name in (subject, twin)
+        if name
+      },
       [split.fingerprint(), seed, inputs.fuzzer.bounded, inputs.options.chunk_size],
     ]
   )["sha256"]
@@ -79,7 +91,7 @@ def _crafting(job: Job, subject: str, twin: str, seed: int) -> str:
 def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
   """Runs a round's campaign into its file of cases; returns its statistics."""
   inputs, fuzzer, (split, starts) = job.inputs, job.inputs.fuzzer, _pool(job)
-  seed = job.settings.seed + number - 1
+  seed = seed_of_round(job.settings.seed, number)
   with _crafted.known_as(functools.partial(_crafting, job, subject, twin, seed)):
     campaign = fuzzing.Campaign(
       fuzzer,
@@ -105,7 +117,10 @@ def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
 
 
 def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
-  inputs, fuzzer, stats = job.inputs, job.inputs.fuzzer, _find(job, subject, twin, 1)
+  inputs, fuzzer = job.inputs, job.inputs.fuzzer
+  warnings: list[str] = []
+  with _progress.noting_warnings(warnings):
+    stats = _find(job, subject, twin, 1)
   split, classes = inputs.stored_split(job.settings.seed_split), inputs.class_names
   gallery = _gallery.Picker(split)
   with _faults.writer(job.path(_workdir.FAULTS), classes, split.stored.names) as add:
@@ -118,8 +133,9 @@ def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
     "fuzzer": job.settings.fuzzer,
     "subject": subject,
     "seed_split": job.settings.seed_split,
-    "seed_attack": _facts.of_attacks(inputs.seed_attack),
+    "seed_attack": job.fingerprints.attacks(inputs.seed_attack),
     "bounded": fuzzer.bounded,
+    "warnings": warnings,
     "remedies": {name: f.remedy for name, f in _parts.filters_of(fuzzer).items()},
   }
 
@@ -150,7 +166,9 @@ def add_fuzzing(job: Job) -> None:
   if not job.has("fuzz"):
     _try_plug_in(job)
 
-  own = {name: _facts.of_model(model) for name, model in inputs.fuzzer.given.items()}
+  own = {
+    name: job.fingerprints.model(model) for name, model in inputs.fuzzer.given.items()
+  }
   if inputs.fuzzer.prepare:
     run, key = functools.partial(_prepare, job, subject), job.facts.key(*_METHOD, **own)
     job.add(Stage("prepare", "Preparing the fuzzer", key, run, [subject], [_PREPARED]))

@@ -14,9 +14,17 @@ def floors(settings: _settings.Settings) -> dict[str, float]:
 
 
 def choose(
-  gates: Mapping[str, float], evaluations: list[dict[str, Any]], named: str | None
+  gates: Mapping[str, float],
+  evaluations: list[dict[str, Any]],
+  named: str | None,
+  labelled: bool,
 ) -> str:
   """The model to judge: the one `named` by --model, else the one a user would ship."""
+  if "min_clean" in gates and not labelled:
+    raise _errors.InputError(
+      "--min_clean cannot be judged: the images have no labels, and a model always "
+      "agrees with itself. Add labels, or gate on --min_white_box alone."
+    )
   by_name = {about["model"]: about for about in evaluations}
   order = (named, HARDENED, RETRAINED, RESISTANT, GIVEN, *by_name)
   name = next(n for n in order if n in by_name)

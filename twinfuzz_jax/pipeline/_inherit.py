@@ -11,7 +11,7 @@ from twinfuzz_jax.store import _workdir
 
 Flags = dict[str, Any]
 
-_OF_A_MODEL = ("mean", "std", "definition")
+_OF_A_MODEL = ("mean", "std", "channel_order", "definition")
 _OF_AN_EVALUATION = (
   *("attacks", "attack_args", "attack_size", "suite", "cases"),
   *_settings.GATES,
@@ -20,7 +20,7 @@ _OF_AN_EVALUATION = (
 _OF_A_RANKING = {name: f"prioritize.{name}" for name in ("cases", "method_args")}
 # A new value of the first makes inherited values of the others meaningless.
 _GOVERNS = {
-  "dataset": ("test_dataset", "test_domain", "class_names", "layout"),
+  "dataset": ("test_dataset", "test_domain", "labels", "class_names", "layout"),
   "model": (
     *_OF_A_MODEL,
     "resize",

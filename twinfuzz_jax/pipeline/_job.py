@@ -7,7 +7,7 @@ from typing import Any
 
 from twinfuzz_jax import _plugins, models
 from twinfuzz_jax.models import _load as models_load
-from twinfuzz_jax.pipeline import _facts, _settings
+from twinfuzz_jax.pipeline import _facts, _fingerprints, _settings
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.store import _workdir
 
@@ -48,8 +48,10 @@ class Job:
     # A flagfile may name cases for a command that takes none.
     takes_cases = command in _settings.FLAGS["cases"].commands
     self.cases_given = takes_cases and self.settings.cases not in (None, "none")
-    self.facts = _facts.Facts(inputs)
+    self.fingerprints = _fingerprints.Fingerprints(self.settings, workdir, source)
+    self.facts = _facts.Facts(inputs, self.fingerprints)
     self.finished = dict(workdir.stages)  # With those that --from will copy.
+    self.split: str | None = None  # "test" or "whole", if it scores or ranks one.
     self.planned: dict[str, Stage] = {}
     self.unfinished = self.path(UNFINISHED)  # The running stage's own folder.
     self._models: dict[str, models.Classifier] = {}

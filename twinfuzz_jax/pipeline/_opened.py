@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,44 @@ from twinfuzz_jax import (
   kernels,
   models,
 )
+from twinfuzz_jax._progress import log
 from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.data import _formats
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.data import _load as data_load
+from twinfuzz_jax.models import _load as models_load
+from twinfuzz_jax.pipeline import _class_order, _settings
 from twinfuzz_jax.store import _cases
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
+_UNSETTLED = "that does not settle it, so give the true order with --class_names."
 
 
 def is_numbered(class_names: tuple[str, ...]) -> bool:
   return class_names == tuple(map(str, range(len(class_names))))
 
 
+def _about_other_classes(model: models.Classifier, count: int) -> str:
+  """What to do about data with `count` classes, which is not the model's number."""
+  advice = (
+    "List all the model's classes in order with --class_names"
+    if count < model.num_classes
+    else "Remove the classes that the model does not know from the data"
+  )
+  if model.source_format in ("builtin", "hub"):
+    return f"{advice}, or train it on the data's with `twinfuzz train --fine_tune`."
+  return f"{advice}, or give it a new last layer in its own framework."
+
+
 class Opened:
   """Each property opens and checks one input when first read. Nothing is written."""
 
-  def __init__(self, settings: _settings.Settings, cases_only: bool = False) -> None:
+  def __init__(
+    self,
+    settings: _settings.Settings,
+    cases_only: bool = False,
+    first_release: bool = False,
+  ) -> None:
+    self._first_release = first_release  # It began the directory; see `_read_as_then`.
     self.cases_only = cases_only  # They stand in for data that is never read.
     self.settings = s = settings
     self.warnings: list[str] = []
@@ -53,7 +76,8 @@ class Opened:
 
   def open_model(self, name: str, s: _settings.Settings) -> models.Classifier:
     """A trained model, with the preprocessing that `s` gives."""
-    hint = (*s.image_size, 3)[:3] if s.image_size else None
+    size = self.settings.image_size
+    hint = (*size, 3)[:3] if size else None
     if not _formats.holds_pictures(self.settings.dataset):
       hint = self._arrays.train.image_shape
     return models.load(
@@ -61,11 +85,14 @@ class Opened:
       input_shape=hint,
       mean=s.mean,
       std=s.std,
+      channel_order=s.channel_order,
       resize=s.resize,
       definition=s.definition,
     )
 
-  def _load_data(self, model: models.Classifier | None) -> data.Dataset:
+  def _load_data(
+    self, model: models.Classifier | None, order: Sequence[str] | None = None
+  ) -> data.Dataset:
     s, size = self.settings, self.settings.image_size or []
     if self.cases_only:
       bare = _cases.read(pathlib.Path(s.cases)).split.with_labels(None)
@@ -73,7 +100,8 @@ class Opened:
     resize = model.resize if model else data.Resize(s.resize or "crop")
     if model and _formats.holds_pictures(s.dataset):
       size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
-    return data.load(
+    load = self._read_as_then if self._first_release and not s.labels else data.load
+    return load(
       s.dataset,
       s.test_dataset,
       train_size=s.train_size,
@@ -82,10 +110,27 @@ class Opened:
       image_size=(size[0], size[1]) if size else None,
       channels=size[2] if len(size) == 3 else None,
       resize=resize,
-      class_names=s.class_names,
+      labels=s.labels,
+      class_names=order or s.class_names,
       model_classes=model.class_names if model and not s.fine_tune else None,
       test_domain=s.test_domain,
     )
+
+  def _read_as_then(self, *names: Any, **settings: Any) -> data.Dataset:
+    """The data as release 0.1 read it, which the finished stages were made from."""
+    then = data_load.load_as_first_release(*names, **settings)
+    try:
+      today = data.load(*names, **settings)
+      pairs = ((then.train, today.train), (then.test, today.test))
+      if all(old.fingerprint() == new.fingerprint() for old, new in pairs):
+        return then
+    except _errors.InputError:
+      pass
+    self.warnings.append(
+      f"This directory keeps reading {self.settings.dataset} as release 0.1 did, which "
+      "missed some of its labels or splits. A new --workdir reads it correctly."
+    )
+    return then
 
   @functools.cached_property
   def _arrays(self) -> data.Dataset:
@@ -105,8 +150,48 @@ class Opened:
       _formats.holds_pictures(self.settings.dataset)
       or not is_numbered(self._opened.class_names)
     ):
-      return self._load_data(self._opened)
+      dataset = self._load_data(self._opened)
+      order = self._likeliest_order(self._opened, dataset)
+      if order is None:
+        return dataset
+      if len(order) == self._opened.num_classes:
+        self._opened = self._opened.replace(class_names=tuple(order))
+      return self._load_data(self._opened, order)
     return self._arrays
+
+  def _likeliest_order(
+    self, model: models.Classifier, dataset: data.Dataset
+  ) -> Sequence[str] | None:
+    """Another order of the data's classes, if the model shows that to be its own."""
+    s = self.settings
+    # A model that was trained here on folders 0 to 11 has those as its real names.
+    ours = dataset.class_names == model.class_names and models_load.trained_on(s.model)
+    if s.fine_tune or ours or not dataset.guessed_order:
+      return None
+    if not (found := _class_order.compare(model, dataset, s.chunk_size)):
+      return None
+    if self._first_release and found.best != found.present:
+      self.warnings.append(
+        f"{found} This directory keeps the first, which its stages were made with. A "
+        "new --workdir takes the second."
+      )
+      return None
+    which = "first" if found.best == found.present else "second"
+    if found.is_clear:
+      log.info("%s So the %s is used.", found, which)
+    else:
+      self.warnings.append(f"{found} The {which} is used; {_UNSETTLED}")
+    return None if found.best == found.present else found.best
+
+  def in_own_order(self, model: models.Classifier) -> models.Classifier:
+    """Names a second model's classes, if it clearly orders them another way."""
+    if is_numbered(model.class_names) and not self.settings.class_names:
+      found = _class_order.compare(model, self.dataset, self.settings.chunk_size)
+      if found and found.is_clear and len(found.best) == model.num_classes:
+        return model.replace(class_names=found.best)
+      if found and self.dataset.guessed_order:
+        self.warnings.append(f"{found} The first is used; {_UNSETTLED}")
+    return model
 
   @property
   def labelled(self) -> bool:
@@ -129,10 +214,10 @@ class Opened:
       return models.with_new_classes(
         self._opened, names, seed=s.seed, input_shape=shape
       )
-    if s.mean or s.std:
+    if s.mean or s.std or s.channel_order:
       raise _errors.InputError(
-        f"--mean and --std describe an imported model, but {s.model} is trained here. "
-        "Leave them out."
+        "--mean, --std and --channel_order describe an imported model, but "
+        f"{s.model} is trained here. Leave them out."
       )
     fresh = models.create(s.model, shape, names, seed=s.seed)
     return fresh.replace(resize=data.Resize(s.resize or "crop"))
@@ -153,7 +238,8 @@ class Opened:
     """The user's weaker twin."""
     if not self.settings.vulnerable:
       return None
-    twin = self.fit(self.open_model(self.settings.vulnerable, self.settings))
+    twin = self.open_model(self.settings.vulnerable, self.settings)
+    twin = self.fit(self.in_own_order(twin))
     if twin.num_classes != self.model.num_classes:
       raise _errors.InputError(
         f"--vulnerable has {twin.num_classes} classes and --model has "
@@ -174,17 +260,16 @@ class Opened:
     if names and len(names) != model.num_classes:
       if len(names) > model.num_classes or not is_numbered(names):
         raise _errors.InputError(
-          f"{counts}, so labels would be out of range or mismatched. List all the "
-          "model's classes in order with --class_names, or use --fine_tune to train "
-          "it on the data's classes."
+          f"{counts}, so labels would be out of range or mismatched. "
+          + _about_other_classes(model, len(names))
         )
       self.warnings.append(f"{counts}; label k is taken to mean its output k.")
     own = model.class_names
     if own != names and set(own) == set(names) and not self.settings.class_names:
       raise _errors.InputError(
         f"A model orders its classes as {', '.join(own[:5])}, ... and the labels here "
-        f"are {', '.join(names[:5])}, ... Score it in a --workdir of its own, or give "
-        "the true order with --class_names."
+        f"are {', '.join(names[:5])}, ... Score it alone, as the --model of a new "
+        "--workdir. Only if it really has the second order, give that as --class_names."
       )
     return model if is_numbered(names) else model.replace(class_names=names)
 

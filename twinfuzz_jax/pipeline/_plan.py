@@ -1,10 +1,12 @@
 """Which stages a command needs, and whether its directory allows them."""
 
+import shlex
 from collections.abc import Collection
 from typing import Any
 
-from twinfuzz_jax import _errors, evaluation
+from twinfuzz_jax import _errors, _plugins, evaluation
 from twinfuzz_jax.pipeline import (
+  _class_order,
   _facts,
   _fuzzing_stages,
   _hardening_stage,
@@ -24,8 +26,6 @@ from twinfuzz_jax.pipeline._job import (
 )
 from twinfuzz_jax.pipeline._scoring_stages import Scored
 from twinfuzz_jax.store import _workdir
-
-_PROBE_MULTIPLY_ADDS = 10**11
 
 
 def _directory_models(job: Job) -> list[Scored]:
@@ -84,28 +84,60 @@ def keep_matching(job: Job, source: _workdir.Workdir, given: Collection[str]) ->
   return len(job.finished) < before
 
 
+def _scoring_as_it_is(job: Job, source: _workdir.Workdir, lost: list[str]) -> str:
+  """How to score models that a branch would have to make again."""
+  intact = [name for name in lost if not source.altered(name)]
+  if not intact:
+    return f"`twinfuzz run --from={source.path}` makes them again."
+  model, s = source.flags.get("model", ""), job.settings
+  code = model if _plugins.is_reference(model) else s.definition
+  flags = [f"--from={source.path}", f"--model={source.path}/models/{intact[-1]}"]
+  flags += [f"--definition={code}"] if code else []
+  return (
+    f"To score a model as it is, give `evaluate` these settings, a new --workdir and: "
+    f"{shlex.join(flags)}. `twinfuzz run --from` trains new ones."
+  )
+
+
 def check_models_kept(job: Job, source: _workdir.Workdir) -> None:
   """`evaluate` trains nothing, so it must not lose a model by branching."""
   if lost := [name for name in MODELS if name in source.stages and not job.has(name)]:
     raise _errors.InputError(
       f"With these settings, {' and '.join(lost)} of {source.path} would have to be "
-      "made again, which `run --from` does. To score a model as it is, leave out "
-      f"--from and give --model={source.path}/models/{lost[-1]} with its --dataset."
+      f"made again. {_scoring_as_it_is(job, source, lost)}"
     )
 
 
-def check(job: Job, given: Collection[str]) -> None:
-  """Refuses a command that contradicts its directory, or would overwrite something."""
+def _branching(job: Job, stale: Collection[str], trains: bool) -> str:
+  """How to go on, when these finished stages no longer hold."""
+  workdir, lost = job.workdir, set(stale)
+  for name, record in workdir.stages.items():  # Each comes after those that it read.
+    if lost.intersection(record.after):
+      lost.add(name)
+  if not trains and (names := [name for name in MODELS if name in lost]):
+    return _scoring_as_it_is(job, workdir, names)
+  return f"To branch, replace --workdir with {shlex.quote(f'--from={workdir.path}')}."
+
+
+def check(job: Job, given: Collection[str], *, trains: bool) -> None:
+  """Refuses a command that contradicts its directory, or would overwrite something.
+
+  `trains` is false if the command needs the directory's models and makes none.
+  """
   workdir = job.workdir
-  for name in workdir.stages:
-    if reasons := contradictions(job, name, given):
-      raise _facts.refusal(name, workdir.path, reasons)
+  stale = {n: found for n in workdir.stages if (found := contradictions(job, n, given))}
+  if stale:
+    name, reasons = next(iter(stale.items()))
+    raise _errors.InputError(
+      f"This contradicts the finished stage `{name}` of {workdir.path}: "
+      f"{'; '.join(reasons)}. Nothing was changed. {_branching(job, stale, trains)}"
+    )
   read = {each for stage in job.planned.values() for each in (stage.name, *stage.after)}
   for name in sorted(read & workdir.stages.keys()):
     if file := workdir.altered(name):
       raise _errors.InputError(
         f"{file} is missing or has changed since the stage `{name}` wrote it. Restore "
-        f"it, or replace --workdir with --from={workdir.path} to make it again."
+        f"it, or do without it. {_branching(job, [name], trains)}"
       )
   outputs = [_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT]
   outputs += [each for stage in job.planned.values() for each in stage.outputs]
@@ -123,14 +155,13 @@ def warn_if_near_chance(job: Job, visitor: Scored | None) -> None:
   for flag, model in given.items():
     if model is None or not inputs.labelled:
       continue
-    size = min(max(_PROBE_MULTIPLY_ADDS // max(model.multiply_adds, 1), 8), 256)
-    part = inputs.dataset.train.first(size)
+    part = _class_order.sample(model, inputs.dataset.train)
     predictions = evaluation.predict(model, part, chunk_size=job.settings.chunk_size)
     accuracy = evaluation.Accuracy.of(predictions == part.labels)
     chance = 1 / model.num_classes
     if accuracy.value <= chance + 0.15 * (1 - chance):
       inputs.warnings.append(
         f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which "
-        "is near chance. Check its preprocessing (--mean, --std, --image_size, "
-        "--resize) and the order of its classes (--class_names)."
+        "is near chance. Check its preprocessing (--mean, --std, --channel_order, "
+        "--image_size, --resize) and the order of its classes (--class_names)."
       )

@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins, data, selection
-from twinfuzz_jax.pipeline import _facts, _scoring_stages, _training_stages
+from twinfuzz_jax.pipeline import (
+  _class_order,
+  _fingerprints,
+  _scoring_stages,
+  _training_stages,
+)
 from twinfuzz_jax.pipeline._job import Job, Stage
 from twinfuzz_jax.selection import _names
 from twinfuzz_jax.store import _cases, _ranking, _workdir
@@ -19,7 +24,10 @@ _SHOWN = 24
 def _answers_file(job: Job) -> str:
   """Named by the function, and by the source of its module."""
   name = job.settings.black_box
-  parts = (_facts.hashed(each)["sha256"] for each in (name, _plugins.fingerprint(name)))
+  parts = (
+    _fingerprints.hashed(each)["sha256"]
+    for each in (name, job.fingerprints.plugin(name))
+  )
   return f"stages/answers-{'-'.join(parts)}.bin"
 
 
@@ -144,21 +152,30 @@ def add_ranking(job: Job) -> None:
     s.method_args,
     selection.Pool(train[:0].with_labels(None), like, train=train),
   )
+  names = inputs.class_names
+  if s.black_box and inputs.dataset.guessed_order and _class_order.other_order(names):
+    inputs.warnings.append(
+      "The black box's classes are taken to be in the natural order of their names, "
+      "but Keras and torchvision use sorted(), which differs here. Give "
+      "--class_names."
+    )
   if inputs.trains_twins and not s.black_box:
     _training_stages.add_twins(job)
   elif "dataset" not in s.given and s.method != "random":
     inputs.warnings.append(
       "With no --dataset, the Fashion-MNIST sample stands in for the model's data."
     )
-  cases = job.cases_given and _facts.hashed(inputs.read_cases(s.cases).fingerprint())
-  split = None if cases or job.has("fuzz") else _split_to_rank(job)
+  cases = job.cases_given and _fingerprints.hashed(
+    inputs.read_cases(s.cases).fingerprint()
+  )
+  job.split = split = None if cases or job.has("fuzz") else _split_to_rank(job)
   own = {
-    "settings": _facts.of_keywords(s.method_args),
+    "settings": job.fingerprints.keywords(s.method_args),
     "cases": cases or None,
-    "split": split,
+    "split": split and split + _scoring_stages.limit_of(job, split),
   }
-  names = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
-  key = job.facts.key(*names, **own)
+  flags = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
+  key = job.facts.key(*flags, **own)
   if inputs.cases_only:
     del key["dataset"]
   after = [job.subject, *([] if cases else ["fuzz"])]

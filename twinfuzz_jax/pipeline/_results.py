@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import twinfuzz_jax
-from twinfuzz_jax import evaluation, kernels
+from twinfuzz_jax import _sources, evaluation, kernels
 from twinfuzz_jax.evaluation import _accuracy
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline import _fingerprints, _settings
 from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, HARDENED, MODELS, RETRAINED, Job
 from twinfuzz_jax.pipeline._scoring_stages import unpack
 from twinfuzz_jax.store import _workdir
@@ -21,6 +21,10 @@ NO_TRANSFER = (
 )
 _OF_FUZZING = {"prepare": "prepared", "coverage": "coverage", "export": "exported"}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "dm-pix", "numpy")
+_NAMING_CONTENTS = (
+  *("dataset", "model", "vulnerable", "cases", "seed_cases", "black_box"),
+  *("fuzzer", "fuzzer_args", "seed_attack", "hardener", "select", "method"),
+)
 # Defaults that depend on the data or the model; a finished stage knows their values.
 RESOLVED = (
   *("learning_rate", "harden_learning_rate"),
@@ -31,6 +35,7 @@ RESOLVED = (
 def versions() -> dict[str, Any]:
   return {
     "twinfuzz_jax": twinfuzz_jax.__version__,
+    "source": _sources.of_this_package(),
     "python": platform.python_version(),
     **{name: importlib.metadata.version(name) for name in _LIBRARIES},
     "backend": jax.default_backend(),
@@ -45,6 +50,25 @@ def config(job: Job, settings: _settings.Settings) -> dict[str, Any]:
   names = [name for name in _settings.FLAGS if name not in _settings.PASSING]
   values = {name: getattr(settings, name) for name in names}
   return values | {"eps": job.inputs.budget.eps}
+
+
+def sizes(job: Job) -> dict[str, int]:
+  """How many images are trained, validated and tested on."""
+  inputs, dataset = job.inputs, job.inputs.dataset
+  if job.split == "whole" and dataset.whole is not None:
+    return {"train": 0, "validation": 0, "test": len(dataset.whole)}
+  train, validation = len(inputs.stored_split("train")), len(inputs.validation)
+  return {"train": train, "validation": validation, "test": len(dataset.test)}
+
+
+def contents(workdir: _workdir.Workdir) -> str:
+  """A hash of the weights, data and plug-ins, which their names do not tell."""
+  keys = [record.key for record in workdir.stages.values()]
+  found = {name: key[name] for key in keys for name in _NAMING_CONTENTS if name in key}
+  latest = {about["model"]: about for about in workdir.evaluations}
+  if latest.get(GIVEN, {}).get("path"):  # Its stage is named by its fingerprint.
+    found["visitor"] = latest[GIVEN]["stages"]["score"].split("/")[1]
+  return _fingerprints.hashed(found)["sha256"]
 
 
 def _outcomes(job: Job, stages: dict[str, str]) -> dict[str, Any]:
@@ -115,6 +139,10 @@ def _warnings(records: dict[str, Any], scores: dict[str, Any]) -> list[str]:
   found = [
     f"About `{k}`: {w}" for k, entry in scores.items() for w in entry["warnings"]
   ]
+  frozen = (entry["transfer_set"] or {} for entry in scores.values())
+  found += [f"In the transfer set: {w}" for s in frozen for w in s.get("warnings", ())]
+  if "fuzz" in records:
+    found += [f"In fuzzing: {w}" for w in records["fuzz"].result.get("warnings", ())]
   if HARDENED in records and records[HARDENED].result["collapsed"]:
     found.append(
       "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
@@ -152,12 +180,11 @@ def assemble(job: Job) -> dict[str, Any]:
       "image_shape": dataset.train.image_shape,
       "class_names": inputs.class_names,
       "labelled": inputs.labelled,
-      "train": len(inputs.stored_split("train")),
-      "validation": len(inputs.validation),
-      "test": len(dataset.test),
+      **sizes(job),
       "test_sha256": job.facts["test_dataset"]["sha256"],
       "test_is_held_out": dataset.whole is not None,
     },
+    "contents": contents(workdir),
     "subject": job.subject,
     "saved_models": {name: records[name].result for name in MODELS if name in records},
     "fuzz": fuzz,
@@ -167,7 +194,7 @@ def assemble(job: Job) -> dict[str, Any]:
     "evaluations": [_scores(job, about) for about in made],
     "warnings": list(dict.fromkeys(warnings)),
     "stages": {
-      n: {"seconds": r.seconds, "kernel": r.versions["kernel"]}
+      n: {"seconds": r.seconds, "kernel": r.versions["kernel"], "versions": r.versions}
       for n, r in records.items()
     },
   }

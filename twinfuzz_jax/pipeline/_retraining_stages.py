@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from twinfuzz_jax import _errors, _progress, data, repair
-from twinfuzz_jax.pipeline import _choosing, _facts, _settings, _training_stages
+from twinfuzz_jax.pipeline import (
+  _choosing,
+  _fingerprints,
+  _settings,
+  _training_stages,
+)
 from twinfuzz_jax.pipeline._job import RESISTANT, RETRAINED, Job
 from twinfuzz_jax.pipeline._training_stages import EXAMPLES
 from twinfuzz_jax.store import _ranking, _workdir
@@ -47,7 +52,7 @@ def add_retraining(job: Job, name: str) -> None:
   after, given = [start, EXAMPLES], job.cases_given
   if name == RETRAINED:
     key |= _choosing.key(job)
-    key["cases"] = _facts.hashed(inputs.cases.fingerprint()) if given else None
+    key["cases"] = _fingerprints.hashed(inputs.cases.fingerprint()) if given else None
   if name == RETRAINED and given:
     _choosing.trainable(job, inputs.cases)
     if _ranking.is_ranking(s.select):

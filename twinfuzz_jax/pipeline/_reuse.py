@@ -3,7 +3,7 @@
 import functools
 import pathlib
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, _sources
 from twinfuzz_jax.pipeline._job import Job, Stage
 from twinfuzz_jax.store import _workdir
 
@@ -17,7 +17,7 @@ def _opened(folder: pathlib.Path, version: tuple[int, int]) -> _workdir.Workdir:
 
 
 def maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
-  """A directory under --reuse that has made this very stage, from these very inputs."""
+  """A directory under --reuse where this release made the stage from these inputs."""
   ours, root = job.workdir.stages, pathlib.Path(job.settings.reuse)
   after = [name for name in stage.after if name in ours]
   for depth in ("*", "*/*"):
@@ -28,6 +28,7 @@ def maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
       if (
         record
         and (record.key, record.after) == (stage.key, after)
+        and record.versions.get("source") == _sources.of_this_package()
         and all(other.stages[name].same_as(ours[name]) for name in after)
         and not other.altered(stage.name)
       ):

@@ -8,7 +8,7 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, _progress, data, evaluation, selection
 from twinfuzz_jax.pipeline import (
   _choosing,
-  _facts,
+  _fingerprints,
   _fuzzing_stages,
   _gate,
   _retraining_stages,
@@ -117,7 +117,9 @@ def add_rounds(job: Job) -> None:
     "eps",
     "norm",
     "attack_size",
-    suite=_facts.hashed(list(map(_facts.of_attacks, job.inputs.suite[:2]))),
+    suite=_fingerprints.hashed(
+      list(map(job.fingerprints.attacks, job.inputs.suite[:2]))
+    ),
   )
 
   def add(name: str, title: str, key: Any, run: Any, number: int, *after: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from twinfuzz_jax import _files, _progress, attacks, data, evaluation, kernels, models
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.models import _load as models_load
-from twinfuzz_jax.pipeline import _facts
+from twinfuzz_jax.pipeline import _fingerprints
 from twinfuzz_jax.pipeline._job import GIVEN, MODELS, VULNERABLE, WITHOUT, Job, Stage
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
@@ -27,10 +27,10 @@ class Scored:
   visitor: models.Classifier | None = None
   path: str = ""  # Where a visitor came from.
 
-  def identity(self) -> str:
+  def identity(self, job: Job) -> str:
     if self.visitor is None:
       return self.name
-    return f"{self.name}-{_facts.of_model(self.visitor)['sha256']}"
+    return f"{self.name}-{job.fingerprints.model(self.visitor)['sha256']}"
 
 
 def pack(right: np.ndarray) -> dict[str, Any]:
@@ -71,7 +71,9 @@ def attack_keywords(job: Job) -> dict[str, Any]:
 def _freeze(job: Job, source: str, split: str, output: str) -> dict[str, Any]:
   inputs, model, test = job.inputs, job.model(source), job.inputs.split(split)
   _announce(job, model, inputs.suite.transfer, test)
-  frozen = evaluation.freeze(model, test, inputs.budget, **attack_keywords(job))
+  warnings: list[str] = []
+  with _progress.noting_warnings(warnings):
+    frozen = evaluation.freeze(model, test, inputs.budget, **attack_keywords(job))
   images = {f"images/{name}": each for name, each in frozen.images.items()}
   with _files.atomic(job.path(output)) as partial:
     np.savez(partial, allow_pickle=False, labels=frozen.labels, **images)
@@ -79,9 +81,10 @@ def _freeze(job: Job, source: str, split: str, output: str) -> dict[str, Any]:
     "source": source,
     "sha256": frozen.digest,
     "size": len(frozen.labels),
-    "attacks": _facts.of_attacks(inputs.suite.transfer),
+    "attacks": job.fingerprints.attacks(inputs.suite.transfer),
     "unprojected": [a.name for a in inputs.suite.transfer if a.minimal],
     "median_distance": {k: float(np.median(d)) for k, d in frozen.distances.items()},
+    "warnings": warnings,
   }
 
 
@@ -136,7 +139,7 @@ def _score(job: Job, scored: Scored, split: str) -> dict[str, Any]:
     "by_eps": _by_eps(job, model, attacked, scores.standing),
     "bad_gradients": scores.bad_gradients,
     "warnings": list(scores.warnings),
-    "attacks": _facts.of_attacks(inputs.suite.white_box),
+    "attacks": job.fingerprints.attacks(inputs.suite.white_box),
   }
 
 
@@ -174,16 +177,23 @@ def split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   return "whole"
 
 
+def limit_of(job: Job, split: str | None) -> str:
+  """Any --test_size on a whole set, which the held-out fifth's fingerprint misses."""
+  whole = job.inputs.dataset.whole
+  cut = split == "whole" and whole is not None and len(whole) < len(whole.stored.pixels)
+  return str(job.settings.test_size) if cut else ""
+
+
 def add_scoring(
   job: Job, scored: Sequence[Scored], command: str
 ) -> list[dict[str, Any]]:
   """Plans the scores; returns for each model the names of the stages that hold them."""
   inputs, s = job.inputs, job.settings
-  split = split_name(job, scored, command)
+  job.split = split = split_name(job, scored, command)
   suite = ",".join(s.attacks) if s.attacks else s.suite
-  every = _facts.of_attacks([*inputs.suite.transfer, *inputs.suite.white_box])
-  kind = f"attacks-{_facts.hashed(every)['sha256']}" if s.attacks else suite
-  tag = f"{kind}-{split}-{inputs.attack_size}"
+  every = job.fingerprints.attacks([*inputs.suite.transfer, *inputs.suite.white_box])
+  kind = f"attacks-{_fingerprints.hashed(every)['sha256']}" if s.attacks else suite
+  tag = f"{kind}-{split}{limit_of(job, split)}-{inputs.attack_size}"
   key = job.facts.key("test_dataset", "eps", "norm", "attack_size")
 
   source = None
@@ -200,7 +210,7 @@ def add_scoring(
 
   evaluations = []
   for each in scored:
-    name, at = each.name, f"{each.identity()}/{tag}"
+    name, at = each.name, f"{each.identity(job)}/{tag}"
     after = [] if each.visitor else [name]
     stages = {"score": f"score/{at}"}
     run = functools.partial(_score, job, each, split)
@@ -211,7 +221,7 @@ def add_scoring(
       run = functools.partial(_transfer, job, each, frozen_file)
       job.add(Stage(stages["transfer"], "", with_twin, run, [*after, frozen]))
     if job.cases_given and command == "evaluate":
-      stages["cases"] = f"cases/{each.identity()}/{inputs.cases.fingerprint()}"
+      stages["cases"] = f"cases/{each.identity(job)}/{inputs.cases.fingerprint()}"
       run = functools.partial(_on_cases, job, each)
       job.add(Stage(stages["cases"], "", job.facts.key(), run, after))
     about = {"model": name, "suite": suite, "split": split, "path": each.path or None}

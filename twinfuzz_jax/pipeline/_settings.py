@@ -78,8 +78,12 @@ FLAGS = {
     "Use the first so many test images."),
   "test_domain": Flag(None, str, _ALL,
     "In a domain/class tree, the domain to score on."),
-  "class_names": Flag(None, v.names, _ALL,
-    "The classes in the order of the model's outputs."),
+  "labels": Flag(None, v.path_or_none, _ALL,
+    "A CSV or TSV table with each picture's file name and class, or none to ignore "
+    "tables. Default: the one beside the pictures."),
+  "class_names": Flag(None, v.class_names, _ALL,
+    'The classes in the order of the model\'s outputs, such as cat,"dog, small"; or a '
+    "file with a name on each line."),
   "layout": Flag("nhwc", v.choice("nhwc", "nchw"), _ALL,
     "The axes of stored arrays: nhwc, or nchw where channels come first."),
 
@@ -96,6 +100,9 @@ FLAGS = {
     "An imported model gets (pixels - mean) / std; one number, or one per channel."),
   "std": Flag(None, v.numbers, _ALL,
     "See --mean. For a model that takes 0 to 255: 1/255."),
+  "channel_order": Flag(None, v.choice("rgb", "bgr"), _ALL,
+    "bgr for a model that takes blue first, as Keras's ResNet50 and VGG do. Default: "
+    "the model's, else rgb."),
   "image_size": Flag(None, v.size, _ALL,
     "224, 96x128 or 28x28x1. Default: the model's, else the images' own."),
   "resize": Flag(None, v.choice(*_resize.MODES), _ALL,

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import pathlib
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,14 @@ import jax
 from twinfuzz_jax import _errors, _files, _plugins, models
 from twinfuzz_jax._progress import log
 from twinfuzz_jax.fuzzing import _crafted
-from twinfuzz_jax.pipeline import _command, _facts, _grid, _results, _settings
+from twinfuzz_jax.pipeline import (
+  _command,
+  _facts,
+  _fingerprints,
+  _grid,
+  _results,
+  _settings,
+)
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.store import _workdir
 
@@ -47,7 +53,7 @@ def _preview(cell: _grid.Cell, root: pathlib.Path, seen: set[str]) -> str:
   identities: dict[str, str] = {}
   for name, stage in job.planned.items():
     inputs = [identities.get(each) for each in stage.after]
-    identities[name] = _facts.hashed([name, stage.key, inputs])["sha256"]
+    identities[name] = _fingerprints.hashed([name, stage.key, inputs])["sha256"]
   new = [
     n for n, key in identities.items() if key not in seen and n not in job.finished
   ]
@@ -84,10 +90,8 @@ def _run_cell(cell: _grid.Cell, root: pathlib.Path, reuse: str) -> tuple[int, st
       outcome = _command.execute(command, flags | where)
       if outcome.code:
         return outcome.code, f"{outcome.summary}\nA score is below its floor."
-  except _errors.InputError as error:
-    return _errors.MISTAKE, str(error)
-  except Exception:
-    return _errors.CRASH, traceback.format_exc().rstrip()
+  except Exception as error:
+    return _errors.outcome_of(error)
   return 0, ""
 
 

@@ -21,6 +21,13 @@ EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 def _check_training(job: Job) -> None:
   _loop.check_trainable(job.inputs.model)
   job.inputs.recipe(1)
+  labels = job.inputs.dataset.train.labels
+  if labels is not None and len(present := np.unique(labels)) == 1:
+    raise _errors.InputError(
+      f"Every training image has the label {job.inputs.class_names[present[0]]}, and a "
+      "classifier needs two classes or more to learn from. Check the labels and "
+      "--train_size."
+    )
 
 
 def add_model(

@@ -1,5 +1,7 @@
 """Parsers of flag values. Each raises ValueError that says what it expects."""
 
+import collections
+import csv
 import json
 import math
 import os
@@ -52,6 +54,34 @@ def names(text: str) -> list[str]:
   parts = [part.strip() for part in text.split(",")]
   if not all(parts) or len(set(parts)) < len(parts):
     raise ValueError("Give distinct names, separated by commas.")
+  return parts
+
+
+def _names_in_file(file: str) -> list[str]:
+  with (
+    _errors.reading(file, "Save it as UTF-8."),
+    open(file, encoding="utf-8-sig") as f,
+  ):
+    lines = list(filter(None, map(str.strip, f)))
+  # ImageNet has two classes called "crane".
+  counts = collections.Counter(lines)
+  return [n if counts[n] == 1 else f"{n} ({i})" for i, n in enumerate(lines)]
+
+
+def class_names(text: str) -> list[str]:
+  """From a file with a name on each line, a JSON list, or a row of CSV."""
+  if os.path.isfile(file := os.path.expanduser(text)):
+    parts = _names_in_file(file)
+  elif text.startswith('["'):
+    parts = list(map(str, json.loads(text)))
+  else:
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    parts = [part.strip() for row in rows for part in row]
+  if len(parts) < 2 or not all(parts) or len(set(parts)) < len(parts):
+    raise ValueError(
+      "Give two or more distinct names, separated by commas, with double quotes around "
+      "any that holds a comma; or an existing file with a name on each line."
+    )
   return parts
 
 
@@ -112,6 +142,10 @@ def name_or_path(*reserved: str) -> Callable[[str], str]:
   return parse
 
 
+def path_or_none(text: str) -> str:
+  return text if text == "none" else path(text)
+
+
 def name_or_csv(text: str) -> str:
   return path(text) if text.lower().endswith(".csv") else text
 
@@ -127,5 +161,8 @@ def show(value: Any) -> str:
   if isinstance(value, dict | bool):
     return json.dumps(value)
   if isinstance(value, list):
-    return ",".join(map(str, value)) or "none"
+    parts = list(map(str, value))
+    if all(p.isprintable() and p == p.strip() and not {*p} & {*',"'} for p in parts):
+      return ",".join(parts) or "none"
+    return json.dumps(parts)
   return str(value)

@@ -215,12 +215,18 @@ def _repeat(results: Results) -> Markup:
     rows = [[k, str(v)] for k, v in values.items() if v is not None]
     return tag("details", tag("summary", title), table(["Name", "Value"], rows, "wrap"))
 
+  shown = ("twinfuzz_jax", "source", "jax", "backend")
+  makers = {
+    name: ", ".join(f"{k} {v}" for k, v in stage["versions"].items() if k in shown)
+    for name, stage in results["stages"].items()
+  }
   return section(
     "Repeat this run",
     tag("pre", "\n".join(_text.commands(results))),
     note("flags.cfg holds the same settings, for --flagfile."),
     listing("Settings", results["config"]),
     listing("Versions", results["versions"]),
+    listing("Versions that made each stage", makers),
   )
 
 

@@ -3,7 +3,7 @@
 import collections
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,12 +100,31 @@ def _check_comparable(runs: Sequence[Run]) -> None:
         )
 
 
+def _but_for_seed(run: Run) -> str:
+  return json.dumps(run.config | {"seed": 0}, sort_keys=True)
+
+
+def _told_apart(runs: Sequence[Run]) -> Iterator[Run]:
+  """Where equal flags and seeds name other contents, each is a method of its own.
+
+  It is named after its first run. Contents that differ only from seed to seed, such
+  as a model that was trained with that seed, remain one method.
+  """
+  counts = collections.Counter((_but_for_seed(run), run.config["seed"]) for run in runs)
+  clashing = {flags for (flags, _), count in counts.items() if count > 1}
+  first: dict[tuple[str, str], str] = {}
+  for run in runs:
+    if (flags := _but_for_seed(run)) in clashing:
+      source = first.setdefault((flags, run.contents), run.source)
+      run = run._replace(config=run.config | {"run": source})
+    yield run
+
+
 def _methods(runs: Sequence[Run], order: Sequence[str]) -> dict[str, dict[int, Run]]:
   pooled: dict[str, dict[int, Run]] = {}
-  for run in runs:
-    config, seed = {**run.config, "seed": 0}, run.config["seed"]
-    seeds = pooled.setdefault(json.dumps(config, sort_keys=True), {})
-    if (other := seeds.setdefault(seed, run)) is not run:
+  for run in _told_apart(runs):
+    seeds = pooled.setdefault(_but_for_seed(run), {})
+    if (other := seeds.setdefault(run.config["seed"], run)) is not run:
       raise _errors.InputError(
         f"{other.source} and {run.source} have the same settings and seed, and would "
         "count twice. Leave one out, or tell them apart with --label."

@@ -28,6 +28,7 @@ class Run(NamedTuple):
   # By model, and under "" the run's own: its values, and what they were measured on.
   values: dict[str, Values]
   terms: dict[str, dict[str, Any]]
+  contents: str = ""  # A hash of the weights, data and code that its flags name.
 
   @classmethod
   def of(cls, source: str, results: Mapping[str, Any]) -> "Run":
@@ -53,7 +54,7 @@ class Run(NamedTuple):
         ),
         "attack_size": entry["sizes"]["white_box"],
       }
-    return cls(source, config, values, terms)
+    return cls(source, config, values, terms, results.get("contents", ""))
 
 
 def _own_values(results: Mapping[str, Any]) -> Values:

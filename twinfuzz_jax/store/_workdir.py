@@ -52,6 +52,9 @@ class Workdir:
   # Oldest first: a model, a suite, and the stages that hold its scores.
   evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
   claimed: list[str] = dataclasses.field(default_factory=list)  # Ours to replace.
+  first_release: bool = False  # Release 0.1 began it, and its data is read as then.
+  # If it has stages of that release: by today's fingerprint, the one that they hold.
+  aliases: dict[str, str] | None = None
 
   @classmethod
   def open(cls, path: pathlib.Path) -> "Workdir":
@@ -64,7 +67,8 @@ class Workdir:
     try:
       stages = {name: Record(**record) for name, record in stored["stages"].items()}
       others = {k: stored[k] for k in ("flags", "commands", "evaluations", "claimed")}
-      return cls(path, stages=stages, **others)
+      others["first_release"] = stored.get("first_release", True)
+      return cls(path, stages=stages, aliases=stored.get("aliases", {}), **others)
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{path / MANIFEST} is damaged. {remedy}") from error
 
@@ -81,16 +85,22 @@ class Workdir:
     with lock:
       try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # Another may have come and gone since this was opened.
-        free = Workdir.open(self.path).stages.keys() == self.stages.keys()
       except BlockingIOError:
-        free = False
-      if not free:
-        raise _errors.InputError(
-          f"Another command is writing to {self.path}. Wait for it, or branch with "
-          f"--from={self.path}."
-        )
+        raise self._in_use() from None
+      self.check_unchanged()  # Another may have come and gone.
       yield
+
+  def _in_use(self) -> _errors.InputError:
+    return _errors.InputError(
+      f"{self.path} is in use. Another command is writing to it, or just did. Repeat "
+      "this one when that has ended, or choose another --workdir."
+    )
+
+  def check_unchanged(self) -> None:
+    """Refuses a directory that another command has written to since it was opened."""
+    now = Workdir.open(self.path)
+    if (now.stages.keys(), now.claimed) != (self.stages.keys(), self.claimed):
+      raise self._in_use()
 
   def save(self) -> None:
     fields = {k: v for k, v in dataclasses.asdict(self).items() if k != "path"}
@@ -102,6 +112,7 @@ class Workdir:
     """Refuses to replace anything that this package did not write."""
     for output in outputs:
       if output not in self.claimed and (self.path / output).exists():
+        self.check_unchanged()
         raise _errors.InputError(
           f"{self.path / output} exists, and no stage of this directory wrote it. Move "
           "it away, or choose another --workdir."
