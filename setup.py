@@ -8,6 +8,11 @@ import setuptools
 
 ROOT = pathlib.Path(__file__).parent
 NATIVE = "twinfuzz_jax/kernels/native"
+# The releases that are tested. JAX changes its internals often, and both Flax and this
+# package rely on some: Flax 0.12.12 does not import with jax 0.12.2. Before raising a
+# bound, run .ci/run and the slow tests, and see kernels/_jax_internals.py.
+JAX = ">=0.10.2,<=0.12.1"
+FLAX = ">=0.12.8,<=0.12.12"
 
 
 def version() -> str:
@@ -36,7 +41,8 @@ setuptools.setup(
   long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
   long_description_content_type="text/markdown",
   license_files=["third_party/fashion_mnist/LICENSE"],
-  python_requires=">=3.11",
+  # The kernel is built against jaxlib 0.10.2, which has no wheel for Python 3.15.
+  python_requires=">=3.11,<3.15",
   packages=setuptools.find_packages(include=["twinfuzz_jax*"]),
   package_data={"twinfuzz_jax": ["py.typed", "data/*.npz", "report/*.css"]},
   include_package_data=False,
@@ -46,8 +52,9 @@ setuptools.setup(
     "absl-py>=2.3.1",
     "chex>=0.1.92",
     "dm-pix>=0.5.0",
-    "flax>=0.12.8",
-    "jax>=0.10.2",
+    f"flax{FLAX}",
+    f"jax{JAX}",
+    f"jaxlib{JAX}",
     "numpy>=2.2",
     "optax>=0.2.6",
     "orbax-checkpoint>=0.12.13",
@@ -57,8 +64,8 @@ setuptools.setup(
     "tqdm>=4.66",
   ],
   extras_require={
-    "cuda": ["jax[cuda12]"],
-    "tpu": ["jax[tpu]"],
+    "cuda": [f"jax[cuda12]{JAX}"],
+    "tpu": [f"jax[tpu]{JAX}"],
     "keras": ["keras>=3.16"],
     "torch": ["torch>=2.9"],
     "hub": ["huggingface_hub>=1.0", "safetensors>=0.5"],
