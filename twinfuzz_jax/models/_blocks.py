@@ -15,7 +15,8 @@ def check_size(model: str, input_shape: tuple[int, ...], least: int) -> None:
   height, width, _ = input_shape
   if min(height, width) < least:
     raise _errors.InputError(
-      f"{model} needs images of {least}x{least} pixels or more, not {height}x{width}."
+      f"{model} needs images of {least}x{least} pixels or more, not {height}x{width}. "
+      f"Give --image_size={least}, or choose another architecture."
     )
 
 

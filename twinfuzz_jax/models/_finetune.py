@@ -42,7 +42,8 @@ def with_new_classes(
   if not isinstance(old, _builtin.Builtin):
     raise _errors.InputError(
       f"Only built-in and hub models can be given new classes, not a {source.format} "
-      "model. Replace its last layer in its own framework, and import it again."
+      "model. Replace and train its last layer in its own framework, then name that "
+      "model without --fine_tune."
     )
   names = _builtin.names_of(classes)
   shape = old.input_shape if input_shape is None else _builtin.shape_of(input_shape)

@@ -160,8 +160,10 @@ def _read_weights(path: pathlib.Path, network: Hub) -> tuple[Arrays, Arrays]:
 
 def _no_weights(where: object) -> str:
   return (
-    f"{where} has no {WEIGHTS}. Pickled (.bin) and sharded weights are not read: "
-    "load the model in its library and save it again as one safetensors file."
+    f"{where} has no {WEIGHTS}. Pickled (.bin) and sharded weights are not read. "
+    "Load the model in its library, save it to a folder and name that: in "
+    "transformers with model.save_pretrained(FOLDER), in timm with "
+    "timm.models.save_for_hf(model, FOLDER, safe_serialization=True)."
   )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import _errors, _resize
-from twinfuzz_jax.models import _builtin
+from twinfuzz_jax.models import _builtin, _torch_advice
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -41,8 +41,18 @@ class Format(NamedTuple):
 def unsupported(what: str) -> _errors.InputError:
   return _errors.InputError(
     f"Hub models load if they are timm's resnet18 or resnet50, or transformers' "
-    f"ViTForImageClassification, but this one {what}. Load it in PyTorch, save it "
-    "with torch.export.save, and name that .pt2 file instead."
+    f"ViTForImageClassification, but this one {what}. Load it in PyTorch, with "
+    "timm.create_model or AutoModelForImageClassification.from_pretrained, and export "
+    f"it:{_torch_advice.EXPORT_LINES}\nThen name model.pt2, with its --mean and --std."
+  )
+
+
+def _headless(what: str) -> _errors.InputError:
+  """An export of such a model would give features, not a score for each class."""
+  return _errors.InputError(
+    f"This hub model {what}, so it has no classifier head. Name a checkpoint that was "
+    "trained to classify, such as hf:timm/resnet18.a1_in1k; --fine_tune gives it your "
+    "own classes."
   )
 
 
@@ -77,6 +87,8 @@ def _per_channel(values: Sequence[float], card: Card) -> list[float]:
 
 def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
   config = files[CONFIG]
+  if (config.get("pretrained_cfg", {}) | config).get("num_classes") == 0:
+    raise _headless("has 0 classes")
   if config["architecture"] not in ("resnet18", "resnet50"):
     raise unsupported(f"is a {config['architecture']}")
   arguments = dict(config.get("model_args") or {})
@@ -89,8 +101,6 @@ def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
   channels, *size = inputs["input_size"]
   shape = _builtin.shape_of([*size, arguments.get("in_chans", channels)])
   count = (inputs | config)["num_classes"]
-  if not count:
-    raise unsupported("has no classifier head")
   labels = (inputs | config).get("label_names")
   names = short_names(labels) if isinstance(labels, list) else _builtin.names_of(count)
   if len(names) != count:
@@ -157,6 +167,8 @@ def _read_processor(
 def _read_transformers(files: Files) -> tuple[_builtin.Builtin, Card]:
   config = files[CONFIG]
   classes = config.get("architectures") or ["ViTForImageClassification"]
+  if not any("ForImageClassification" in name for name in classes):
+    raise _headless(f"is a {classes[0]}")
   if config["model_type"] != "vit" or "ViTForImageClassification" not in classes:
     raise unsupported(
       f"is a {(config.get('architectures') or [config['model_type']])[0]}"

@@ -35,6 +35,15 @@ def _kind(layer: Any) -> str | None:
   return next(kind for pattern, kind in _KINDS.items() if re.search(pattern, name))
 
 
+def _size_for(own: tuple[Any, ...]) -> str:
+  """The `--image_size` to suggest. Without channels, pictures would be given three."""
+  for channels in (1, 3) if len(own) == 1 and own[0] else ():
+    side = math.isqrt(own[0] // channels)
+    if side * side * channels == own[0]:
+      return f"{side}x{side}x{channels}"
+  return "HEIGHTxWIDTHxCHANNELS"
+
+
 def _image_layout(
   model: Any, hint: Shape | None
 ) -> tuple[Shape, Callable[[jax.Array], jax.Array]]:
@@ -58,13 +67,14 @@ def _image_layout(
   else:
     raise _errors.InputError(
       f"The Keras model takes inputs of shape {own}, which images of shape "
-      f"{hint or '(height, width, channels)'} do not fit. Check --image_size."
+      f"{hint or '(height, width, channels)'} do not fit. Give "
+      f"--image_size={_size_for(own)}."
     )
   if None in shape:
     if hint is None:
       raise _errors.InputError(
         f"The Keras model's input, {own}, does not fix the size of its images. Give "
-        "--image_size, or in Python input_shape=(height, width, channels)."
+        f"--image_size={_size_for(own)}, or in Python input_shape."
       )
     shape = tuple(fixed or given for fixed, given in zip(shape, hint, strict=True))
   return shape, convert

@@ -19,8 +19,8 @@ from twinfuzz_jax.models import _keras_2
 # Layers whose saved form is code, or names code to load.
 _CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer"}
 _REMEDY = (
-  "Write a function that builds the model in Keras 3 and calls its load_weights on "
-  "this file, and give --model=module:function."
+  "Write a function that builds the model in Keras 3, without TensorFlow calls, and "
+  "calls its load_weights on this file; then give --model=module:function."
 )
 
 
@@ -89,11 +89,18 @@ def needs_code(model: Any) -> bool:
   return any(map(foreign, objects(config)))
 
 
+def _remedy(path: pathlib.Path) -> str:
+  """Keras 3 goes by a file's name, and Keras 2 wrote HDF5 under any."""
+  if path.suffix != ".keras" or not _h5py().is_hdf5(path):
+    return _REMEDY
+  return f"Rename it to {path.stem}.h5. {_REMEDY}"
+
+
 def _refuse_code(config: Any, path: pathlib.Path) -> None:
   if found := _CODE.intersection(item["class_name"] for item in objects(config)):
     raise _errors.InputError(
       f"{path} holds a {min(found)} layer, which is Python code, and code is never run "
-      f"from a file. {_REMEDY}"
+      f"from a file. {_remedy(path)}"
     )
 
 
@@ -109,7 +116,9 @@ def read(path: pathlib.Path) -> tuple[Any, bytes | None]:
         copy.write_bytes(original)
         with h5py.File(copy, "r+") as file:
           if "model_config" not in file.attrs:
-            raise _errors.InputError(f"{path} holds weights but no network. {_REMEDY}")
+            raise _errors.InputError(
+              f"{path} holds weights but no network. {_remedy(path)}"
+            )
           config = json.loads(file.attrs["model_config"])
           _refuse_code(config, path)
           if _text(file.attrs.get("keras_version", "")).startswith("2."):
@@ -135,7 +144,7 @@ def _unreadable(path: pathlib.Path, error: BaseException) -> _errors.InputError:
   return _errors.InputError(
     f"Keras cannot open {path} ({reason}). If the file is damaged, copy it again. If "
     'Keras 2 wrote it as .keras, save it there with model.save("model.h5"). If '
-    f"it has custom or TensorFlow layers: {_REMEDY[0].lower()}{_REMEDY[1:]}"
+    f"it has custom or TensorFlow layers: {_remedy(path)}"
   )
 
 

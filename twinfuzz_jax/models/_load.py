@@ -15,6 +15,7 @@ from twinfuzz_jax import _errors, _plugins, _resize
 from twinfuzz_jax.models import (
   _builtin,
   _classifier,
+  _finite,
   _folder,
   _jax,
   _keras,
@@ -25,7 +26,7 @@ from twinfuzz_jax.models import (
 from twinfuzz_jax.models._classifier import Classifier
 
 _KERAS = (".keras", ".h5", ".hdf5")
-_TORCH = (".pt2", ".pt", ".pth", ".ckpt")
+_TORCH = (".pt2", ".pt", ".pth", ".ckpt", ".tar", ".bin", ".jit", ".torchscript")
 _REFUSED = {
   ".safetensors": "holds weights without the network. Name its folder if a hub "
   "model's config.json is there. Otherwise write a function that builds the model and "
@@ -117,12 +118,13 @@ def _open(
   path = pathlib.Path(name).expanduser()
   suffix = path.suffix.lower()
   if name.startswith("hf:"):
-    return _folder.importer("hub").load(name.removeprefix("hf:"))
+    return _finite.checked(_folder.importer("hub").load(name.removeprefix("hf:")))
   if (path / _folder.DESCRIPTION).exists():
     define = functools.partial(_define, definition) if definition else None
-    return _folder.load(path, define)
-  if (path / "config.json").exists():
-    return _folder.importer("hub").load(str(path))
+    return _finite.checked(_folder.load(path, define))
+  if (path / "config.json").exists() and not (path / "model.weights.h5").exists():
+    return _finite.checked(_folder.importer("hub").load(str(path)))
+  _refuse_python_file(name, "--model")
   if path.is_dir():
     raise _not_a_model(path)
   if not path.exists():
@@ -153,18 +155,41 @@ def _open(
 def _not_a_model(folder: pathlib.Path) -> _errors.InputError:
   if (folder / "saved_model.pb").exists():
     return _errors.InputError(
-      f"{folder} is a TensorFlow SavedModel, which is not supported. Load it in the "
-      'Keras that wrote it, and save it with model.save("model.h5").'
+      f"{folder} is a TensorFlow SavedModel, which is not supported. If Keras 2 wrote "
+      f'it, run tf_keras.models.load_model({str(folder)!r}).save("model.h5") and name '
+      "model.h5. If Keras 3 exported it, it no longer holds the layers: save the "
+      'original with model.save("model.keras").'
     )
-  inside = sorted(p.parent for p in folder.glob(f"models/*/{_folder.DESCRIPTION}"))
+  if (folder / "config.json").exists():
+    return _errors.InputError(
+      f"{folder} is an unzipped Keras model. If you trust it, run "
+      f'keras.saving.load_model({str(folder)!r}).save("model.keras") and name that.'
+    )
+  inside = [
+    *sorted(p.parent for p in folder.glob(f"models/*/{_folder.DESCRIPTION}")),
+    *sorted(p.parent for p in folder.glob(f"*/{_folder.DESCRIPTION}")),
+    *sorted(p for p in folder.glob("*") if p.suffix in (*_KERAS, ".pt2")),
+  ]
   return _errors.InputError(
-    f"{folder} is not a model folder: it has no {_folder.DESCRIPTION}. Name a folder "
+    f"{folder} is not a model folder: it has no {_folder.DESCRIPTION}. Name one model, "
     f"such as {inside[0] if inside else 'WORKDIR/models/resistant'}."
   )
 
 
+def _refuse_python_file(name: str, flag: str) -> None:
+  """Code is named by its module, though users often try its path."""
+  file, _, function = name.partition(":")
+  path = pathlib.Path(file).expanduser()
+  if path.suffix == ".py" and path.is_file():
+    raise _errors.InputError(
+      f"{flag} takes module:function, not the path {file}. Run in {path.parent} or "
+      f"put it on PYTHONPATH, and give {flag}={path.stem}:{function or 'FUNCTION'}."
+    )
+
+
 def _define(reference: str, shape: tuple[int, ...] | None) -> Classifier:
   """Calls the user's `module:function`."""
+  _refuse_python_file(reference, "--definition")
   if not _plugins.is_reference(reference):
     raise _errors.InputError(f"--definition takes module:function, not {reference!r}.")
   with _keras_files.jax_backend():  # In case it imports Keras.
@@ -192,8 +217,8 @@ def _adapt(model: Any, shape: tuple[int, ...] | None, origin: str | None) -> Cla
     return _keras.from_model(model, shape, origin)
   if shape is None:
     raise _errors.InputError(
-      "The model does not say what size of image it takes. Give --image_size, or in "
-      "Python input_shape=(height, width, channels)."
+      "The model does not say what size of image it takes. Give "
+      "--image_size=HEIGHTxWIDTHxCHANNELS, or in Python input_shape."
     )
   if _is_instance(model, "torch.nn", "Module"):
     return _folder.importer("torch").from_module(model, shape)

@@ -5,7 +5,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _progress
 from twinfuzz_jax.kernels import _jax_internals as internals
-from twinfuzz_jax.models import _classifier, _rewrite
+from twinfuzz_jax.models import _classifier, _finite, _rewrite
 
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
 
@@ -20,6 +20,7 @@ def draws_numbers(program: internals.ClosedJaxpr) -> bool:
 
 def checked(classifier: _classifier.Classifier) -> _classifier.Classifier:
   """Refuses a model that gives no logits, and warns of one in training mode."""
+  _finite.checked(classifier)
   shape = (3, *classifier.input_shape)
   noise = np.random.default_rng(0).random(shape, np.float32)
   noise[2] /= 4
@@ -29,8 +30,8 @@ def checked(classifier: _classifier.Classifier) -> _classifier.Classifier:
   both = np.concatenate([first, second])
   if not np.isfinite(both).all():
     raise _errors.InputError(
-      "The model's outputs are NaN or infinite. Its training may have diverged; use "
-      "an earlier checkpoint."
+      f"The model's outputs are NaN or infinite{_finite.suspect(traced.jaxpr)}. "
+      f"{_finite.REMEDY}"
     )
   if are_probabilities(both):
     raise _errors.InputError(

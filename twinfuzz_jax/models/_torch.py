@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import io
+import functools
 import math
 import pathlib
 import zipfile
@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax import _errors
 from twinfuzz_jax.models import (
+  _torch_advice,
   _torch_archive,
   _torch_batch,
+  _torch_export,
   _torch_graph,
   _torch_layers,
   _torch_ops,
@@ -135,7 +137,7 @@ def load(
   """
   path = pathlib.Path(path)
   if path.suffix.lower() != ".pt2" and path.is_file() and not zipfile.is_zipfile(path):
-    raise _torch_archive.not_exported(path)
+    raise _torch_advice.not_exported(path)
   return _open(path, path, input_shape)
 
 
@@ -146,29 +148,12 @@ def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Any:
 
 def from_module(module: Any, input_shape: Sequence[int]) -> Classifier:
   """Exports an `nn.Module` in inference mode, and leaves it as it was."""
-  torch = _plugins.optional("torch", "A PyTorch module", "torch")
   name = type(module).__name__
-  height, width, channels = input_shape
-  like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-  example = like.new_zeros((2, channels, height, width))  # One would fix the size.
-  modes = [(part, part.training) for part in module.modules()]
-  file = io.BytesIO()
+  export = functools.partial(_torch_export.archive, module, input_shape)
   try:
-    module.eval()
-    dynamic = torch.export.ShapesCollection()
-    dynamic[example] = {0: torch.export.Dim.AUTO}
-    program = torch.export.export(module, (example,), dynamic_shapes=dynamic)
-    torch.export.save(program, file)
-  except Exception as error:  # The user's own code runs here.
-    raise _errors.InputError(
-      f"torch.export cannot trace {name} on images of shape {tuple(input_shape)} "
-      f"(height, width, channels): {str(error).partition(chr(10))[0]} Check that the "
-      "model takes this shape, and that its forward does not branch on pixel values."
-    ) from error
-  finally:
-    for part, training in modes:
-      part.training = training
-  return _open(file, name, input_shape)
+    return _open(export(decompose=False), name, input_shape)
+  except _torch_graph.NeedsDecomposingError:
+    return _open(export(decompose=True), name, input_shape)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
+from twinfuzz_jax.models import _torch_advice
 
 MAX_UNPACKED = 2**34  # Bytes.
 MAX_GRAPH = 2**28  # Bytes of JSON.
@@ -39,13 +40,6 @@ DTYPES: dict[int, tuple[Any, str]] = {
   12: (np.bool_, "BOOL"),
   13: (jnp.bfloat16, "BF16"),
 }
-
-EXPORT_LINES = """
-
-  example = torch.rand(2, 3, 224, 224)  # Your channels, height and width.
-  program = torch.export.export(model.eval(), (example,))
-  torch.export.save(program, "model.pt2")
-"""
 
 
 def working_dtype(dtype: Any) -> Any:
@@ -140,18 +134,6 @@ def _write_safetensors(
       file.write(np.asarray(tensors[entry], DTYPES[entry.dtype][0]).tobytes())
 
 
-def not_exported(name: object) -> _errors.InputError:
-  return _errors.InputError(
-    f"{name} is not a torch.export file. A state dict holds weights without the "
-    "model's structure, and pickled or TorchScript models are never opened, since "
-    "they can run code. Export the model with PyTorch 2.9 or later, then name "
-    "model.pt2:\n\n  model = MyModel()  # Build it as you did for training.\n"
-    f"  model.load_state_dict(torch.load({str(name)!r}, weights_only=True))"
-    f"{EXPORT_LINES[1:]}\nOr name a module:function that returns the model with its "
-    "weights loaded. A TorchScript file must be exported from its Python source."
-  )
-
-
 def read(file: pathlib.Path | IO[bytes], name: object) -> Archive:
   """Opens an archive. `name` stands for it in messages."""
   with zipfile.ZipFile(file) as archive:
@@ -160,12 +142,12 @@ def read(file: pathlib.Path | IO[bytes], name: object) -> Archive:
     if min((m.header_offset for m in members.values()), default=0):
       raise ValueError("its index is missing")
     if "data.pkl" in members:
-      raise not_exported(name)
+      raise _torch_advice.not_exported(pathlib.Path(str(name)))
     if _GRAPH not in members or _WEIGHTS not in members:
       raise _errors.InputError(
         f"{name} does not hold a graph with plain weights. Before 2.9, PyTorch "
         "pickled them, and an AOTInductor package holds compiled code. Export the "
-        f"model again with PyTorch 2.9 or later:{EXPORT_LINES}"
+        f"model again with PyTorch 2.9 or later:{_torch_advice.EXPORT_LINES}"
       )
     _check_size(sum(m.file_size for m in members.values()), MAX_UNPACKED, name)
     wanted = [m for m in (_GRAPH, _WEIGHTS, _CONSTANTS, *_STAMPS) if m in members]

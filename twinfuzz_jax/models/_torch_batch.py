@@ -18,6 +18,7 @@ from twinfuzz_jax.models._torch_graph import Graph, Node
 
 Shape = tuple[int, ...]
 _FILLS = ("full", "ones", "zeros")
+_MIXES = "it mixes a batch's images"
 _FAILURES = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 
 
@@ -43,10 +44,12 @@ def for_one_image(
         try:
           step(node, values)
         except _FAILURES as error:
+          remedy = "Check --image_size, or replace that layer."
+          if str(error) == _MIXES and graph.sizes[0] > 1:
+            remedy = "Export the model with one image as its example."
           raise _errors.InputError(
             f"Cannot run {node.op} (node {node.outputs[0]}) of {name} on images of "
-            f"shape {input_shape}: {error}. Export the model with one image of the "
-            "data's shape as its example, or replace that layer."
+            f"shape {input_shape}: {error}. {remedy}"
           ) from error
 
     jax.eval_shape(run, weights)
@@ -88,7 +91,7 @@ class _Shrink:
     for name in (name for name in node.outputs if name in values):
       axis = self._axis(name, values)
       if axis is None and name in self.from_image:
-        raise ValueError("it mixes a batch's images")
+        raise ValueError(_MIXES)
       if axis is not None and name not in self.steps and values[name].shape[axis] > 1:
         inherited = (self.steps[read] for read in node.reads if read in self.steps)
         self.steps[name] = next(inherited, 1)
@@ -149,4 +152,4 @@ class _Shrink:
         if shape[axis] > 1:
           self.steps[name] = step
         return
-    raise ValueError("it mixes a batch's images")
+    raise ValueError(_MIXES)

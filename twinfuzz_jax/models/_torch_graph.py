@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _torch_archive, _torch_layers, _torch_ops
+from twinfuzz_jax.models import _torch_advice, _torch_archive, _torch_layers, _torch_ops
 
 OPERATORS: dict[str, Callable[..., Any]] = _torch_ops.TABLE | _torch_layers.TABLE
 _RANDOM = {"bernoulli", "rand", "rand_like", "native_dropout"}
@@ -75,6 +75,10 @@ class Graph:
     return names
 
 
+class NeedsDecomposingError(_errors.InputError):
+  """A program that may run once PyTorch has rewritten it with simpler operators."""
+
+
 def _substitute(tree: Any, lookup: Callable[[str], Any]) -> Any:
   return jax.tree.map(lambda x: lookup(x.name) if isinstance(x, Ref) else x, tree)
 
@@ -104,10 +108,10 @@ def parse(archive: _torch_archive.Archive, name: object) -> Graph:
       needed.update(node.reads)
       kept.append(node)
   if unsupported := sorted({node.op for node in kept} - OPERATORS.keys()):
-    raise _errors.InputError(
+    raise NeedsDecomposingError(
       f"{name} uses operators that are not supported: {', '.join(unsupported)}. Save "
-      "program.run_decompositions(), which turns many into simpler ones, or replace "
-      "those layers."
+      "program.run_decompositions(), which turns many into simpler ones. If that was "
+      "done, replace the layers that use them."
     )
   weights, trainable = {}, set()
   tied = {entry: key for key, entry in reversed(list(archive.entries.items()))}
@@ -211,7 +215,8 @@ def _check_inference(nodes: Sequence[Node], name: object) -> None:
     raise _errors.InputError(
       f"{name} was exported in training mode ({', '.join(found)}), so its answers are "
       "random or depend on the batch. Pass training=self.training to any F.dropout, "
-      f"and export model.eval():{_torch_archive.EXPORT_LINES}"
+      "and start from the original module if this is a TorchScript trace. Export "
+      f"model.eval():{_torch_advice.EXPORT_LINES}"
     )
 
 
@@ -223,7 +228,7 @@ def _check_views(nodes: Sequence[Node], output: str, name: object) -> None:
     if node.op in ("sym_size", "_assert_tensor_metadata"):
       continue
     if stale.intersection(node.reads):
-      raise _errors.InputError(
+      raise NeedsDecomposingError(
         f"{name} changes part of a tensor in place, as x[:, 0] += 1 does. Save "
         "program.run_decompositions(), which rewrites that."
       )

@@ -127,9 +127,9 @@ def _behind_activation(jaxpr: internals.Jaxpr, output: Any) -> Any:
       logits = call[0]
   elif ratio := operands(output, "div"):
     powers, total = operands(ratio[0], "exp"), operands(ratio[1], "reduce_sum")
-    batch, classes = output.aval.shape
+    batch = output.aval.shape[0]
     sums = ratio[1].aval
-    per_image = classes > 1 and sums.shape[:1] == (sums.size,) == (batch,)
+    per_image = output.aval.size > batch and sums.shape[:1] == (sums.size,) == (batch,)
     if powers and total and per_image and operands(total[0], "exp") == powers:
       shift = operands(powers[0], "sub")
       logits = shift[0] if shift and shift[1].aval == ratio[1].aval else powers[0]
@@ -142,7 +142,7 @@ def _is_softmax_call(equation: internals.Equation) -> bool:
     return False
   (body,) = internals.inner_jaxprs(equation)
   result: Any = body.outvars[0]
-  if len(body.outvars) != 1 or result.aval.ndim != 2:
+  if len(body.outvars) != 1 or result.aval.ndim < 2:
     return False
   logits = _behind_activation(body, result)
   return logits is not result and logits is body.invars[0]
@@ -287,5 +287,6 @@ def _misfit(
   cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
   return _errors.InputError(
     f"The model fails on a batch of images of shape {shape} (height, width, channels), "
-    f"with {cause}. Check the data and --image_size, and that jax.jit can trace it."
+    f"with {cause}. Check the data and --image_size=HEIGHTxWIDTHxCHANNELS, and that "
+    "jax.jit can trace it."
   )
