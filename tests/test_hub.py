@@ -318,7 +318,7 @@ def test_damaged_files_are_named(vit, name, damage):
 @pytest.mark.parametrize(
   ("changes", "message"),
   [
-    ({"model_type": "swin"}, "is a swin.*torch.export"),
+    ({"model_type": "swin"}, "(?s)is a swin.*torch.export"),
     ({"architectures": ["ViTModel"]}, "is a ViTModel"),
     ({"hidden_act": "relu"}, "sets hidden_act"),
     ({"architecture": "resnet50d"}, "is a resnet50d"),

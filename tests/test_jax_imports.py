@@ -259,3 +259,10 @@ def test_functions_are_equal_only_if_they_compute_alike():
   assert one == network(np.ones(3), jnp.tanh)
   assert one != network(np.arange(3.0), jnp.tanh)
   assert one != network(np.ones(3), jnp.sin)
+
+
+def test_flax_layers_get_the_fused_kernel():
+  parts = nnx.Conv(2, 4, (3, 3), rngs=nnx.Rngs(0)), nnx.relu, halve
+  classifier = models.wrap(nnx.Sequential(*parts, lambda x: x.mean((1, 2))), SHAPE)
+  used = set(_rewrite.primitives(jax.make_jaxpr(classifier.apply)(IMAGES).jaxpr))
+  assert "twinfuzz_conv_relu_pool" in used and not used & _rewrite.FAST.keys()

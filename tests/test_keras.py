@@ -395,3 +395,8 @@ def test_user_sets_no_backend(tmp_path):
     text=True,
   )
   assert printed.split() == [_folder.fingerprint(classifier), "tensorflow"]
+
+
+def test_a_lenet_gets_the_fused_kernel():
+  program = jax.make_jaxpr(models.wrap(build(lenet)[0]).apply)(IMAGES)
+  assert list(_rewrite.primitives(program.jaxpr)).count("twinfuzz_conv_relu_pool") == 2

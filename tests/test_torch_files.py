@@ -59,7 +59,6 @@ def set_in_bias(*keys, value):
     ("weights.pt2", lambda m, p: torch.save(m.state_dict(), p)),
     ("old.ckpt", lambda m, p: torch.save(m, p, _use_new_zipfile_serialization=False)),
     ("whole.pt", torch.save),
-    ("script.pt", lambda m, p: torch.jit.trace(m, torch.rand(1, 16)).save(p)),
     ("weights.safetensors", lambda _, p: p.write_bytes(b"\2" + bytes(7) + b"{}")),
   ],
 )

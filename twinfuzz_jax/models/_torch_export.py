@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -67,7 +68,11 @@ def _decomposed(program: Any) -> Any:
 def _convert(torch: Any, module: Any, example: Any) -> Any:
   """`torch.export` refuses TorchScript, for which PyTorch has a converter."""
   converter = importlib.import_module("torch._export.converter")
-  with warnings.catch_warnings(action="ignore"):  # One for each unused counter.
+  # It warns of each unused counter and each axis of size one, which do no harm.
+  log = logging.getLogger("torch._export.non_strict_utils")
+  with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+    stack.callback(log.setLevel, log.level)
+    log.setLevel(logging.ERROR)
     program = converter.TS2EPConverter(module, (example,)).convert()
   # The converter makes buffers of the parameters, which retraining would then skip.
   parameters = dict(module.named_parameters())
