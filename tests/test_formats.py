@@ -1,4 +1,4 @@
-"""Work directories that were stored in format 1 still open, and resume."""
+"""Work directories that were stored in earlier formats still open, and resume."""
 
 import json
 import pathlib
@@ -26,8 +26,11 @@ def test_a_finished_directory_opens_whole_and_redoes_nothing(stored):
   before, files = results(workdir), snapshot(workdir / "models")
   twinfuzz("run", f"--workdir={workdir}")
   assert snapshot(workdir / "models") == files
+  after = results(workdir)
+  for stage in after["stages"].values():
+    assert stage.pop("versions")["twinfuzz_jax"] == "0.1.0"
   for key in ("models", "fuzz", "stages"):
-    assert results(workdir)[key] == before[key]
+    assert after[key] == before[key]
 
   test, cases = data.load(test_size=40).test, np.load(workdir / "cases.npz")
   for name, scores in before["models"].items():
@@ -72,7 +75,15 @@ def test_a_newer_format_is_refused_by_name_and_kept(
 ):
   monkeypatch.chdir(stored)
   (file,) = stored.glob(pattern)
-  text = json.dumps(json.loads(file.read_text()) | {"format_version": 2})
+  text = json.dumps(json.loads(file.read_text()) | {"format_version": 99})
   file.write_text(text)
-  assert f"{file.name} has format version 2" in twinfuzz(*command.split(), code=2).err
+  assert f"{file.name} has format version 99" in twinfuzz(*command.split(), code=2).err
   assert file.read_text() == text
+
+
+def test_a_model_of_format_2_opens(tmp_path):
+  with tarfile.open(ARCHIVE.parents[1] / "format2/model.tar.xz") as archive:
+    archive.extractall(tmp_path, filter="data")
+  model, expected = models.load(tmp_path / "model"), np.load(tmp_path / "expected.npz")
+  assert model.channel_order == "bgr"
+  np.testing.assert_allclose(model(expected["images"]), expected["logits"], atol=1e-5)

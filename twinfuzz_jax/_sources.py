@@ -11,6 +11,17 @@ import sys
 from collections.abc import Iterable, Iterator
 
 _PACKAGE = pathlib.Path(__file__).parent
+# Libraries wherever they lie, as after `pip install --target`.
+_FRAMEWORKS = (
+  _PACKAGE.name,
+  "jax",
+  "flax",
+  "optax",
+  "keras",
+  "torch",
+  "numpy",
+  "scipy",
+)
 
 
 def digest(files: Iterable[pathlib.Path]) -> str:
@@ -27,7 +38,7 @@ def is_library(name: str, file: str | None) -> bool:
   """Whether a top-level module came with Python or pip, and is not the user's."""
   folders = set(pathlib.PurePath(file or "").parts)
   installed = folders & {"site-packages", "dist-packages"}
-  return bool(installed) or name in (*sys.stdlib_module_names, _PACKAGE.name)
+  return bool(installed) or name in sys.stdlib_module_names or name in _FRAMEWORKS
 
 
 def _specs(name: str) -> Iterator[importlib.machinery.ModuleSpec]:
