@@ -13,15 +13,16 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
   *("cli", "pipeline", "report", "store", "repair", "fuzzers", "fuzzing", "selection"),
-  *("training", "evaluation", "attacks", "data models", "kernels"),
+  *("training", "evaluation", "attacks", "data models", "kernels", "_runtime"),
 ]
 
 
 def test_each_layer_imports_only_from_those_below_it():
   depth = {name: i for i, layer in enumerate(LAYERS) for name in layer.split()}
   pattern = r"from twinfuzz_jax(?:\.(\w+)| import (\([^)]*\)|.*))"
-  for file in (ROOT / "twinfuzz_jax").glob("*/*.py"):
-    own, found = file.parent.name, re.findall(pattern, file.read_text())
+  for file in (ROOT / "twinfuzz_jax").glob("*/**/*.py"):
+    own = file.relative_to(ROOT).parts[1]
+    found = re.findall(pattern, file.read_text())
     for name in set(re.findall(r"\w+", str(found))) & depth.keys() - {own}:
       assert depth[name] > depth[own], f"{file} imports {name}"
 
