@@ -10,7 +10,7 @@ ROOT = pathlib.Path(__file__).parent
 NATIVE = "twinfuzz_jax/kernels/native"
 # The releases that are tested. JAX changes its internals often, and both Flax and this
 # package rely on some: Flax 0.12.12 does not import with jax 0.12.2. Before raising a
-# bound, run .ci/run and the slow tests, and see kernels/_jax_internals.py.
+# bound, run .ci/run and the slow tests, and see _runtime/_jax_internals.py.
 JAX = ">=0.10.2,<=0.12.1"
 FLAX = ">=0.12.8,<=0.12.12"
 

@@ -10,7 +10,7 @@ from flax import linen, nnx, serialization
 from jax import lax
 
 from twinfuzz_jax import _errors, models
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.models import _rewrite
 
 SHAPE = (6, 6, 2)

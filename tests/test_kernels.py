@@ -8,7 +8,7 @@ from scipy import ndimage, special
 from skimage import metrics
 
 from twinfuzz_jax import InputError, kernels, models
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 
 RNG = np.random.default_rng(0)
 

@@ -12,9 +12,9 @@ import pytest
 from brightness import EVALUATE
 from commands import results, twinfuzz
 
-from twinfuzz_jax import InputError, _resume, attacks, kernels, models, training
+from twinfuzz_jax import InputError, attacks, kernels, models, training
+from twinfuzz_jax._runtime import _chunks, _resume
 from twinfuzz_jax.attacks import _names
-from twinfuzz_jax.kernels import _chunks
 from twinfuzz_jax.pipeline import _fuzzing_stages
 from twinfuzz_jax.selection import _mutants
 

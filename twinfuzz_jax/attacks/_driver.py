@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, _resume, kernels, models
+from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax._runtime import _chunks, _progress, _resume
 from twinfuzz_jax.data import _arrays
-from twinfuzz_jax.kernels import _chunks, _losses
+from twinfuzz_jax.kernels import _losses
 
 # A chunk costs as much as its slowest image, padding and all, so long attacks get
 # small ones.

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 import twinfuzz_jax
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
 from twinfuzz_jax._errors import GATE_FAILED, MISTAKE
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.cli import _flags, _streams
 from twinfuzz_jax.pipeline import _settings
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import tqdm
 
-from twinfuzz_jax import _progress
+from twinfuzz_jax._runtime import _progress
 
 
 class _Forgiving:

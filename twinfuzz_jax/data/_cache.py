@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _dataset
 
 T = TypeVar("T")

@@ -7,7 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 
 _WNID = re.compile(r"(n\d{8})(?:[\s:,]+(.*))?", re.IGNORECASE)
 _SYNSET_FILES = ("LOC_synset_mapping.txt", "classes.txt", "synset_words.txt")

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 
 # A few images for a large model have scattered labels, and that is no mistake.
 _USUAL_CLASSES = 1001  # ImageNet, with a background class.

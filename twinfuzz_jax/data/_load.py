@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, _resize
+from twinfuzz_jax import _errors, _resize
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import (
   _classes,
   _dataset,

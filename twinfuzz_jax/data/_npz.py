@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, _progress
+from twinfuzz_jax import _errors, _files
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _arrays, _classes, _dataset, _readers, _release
 
 # Of several spellings in one file, these win, in this order.

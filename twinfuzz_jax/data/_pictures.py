@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from PIL import Image
 
-from twinfuzz_jax import _errors, _files, _progress, _resize
+from twinfuzz_jax import _errors, _files, _resize
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _cache, _dataset, _decode
 
 MAX_DEFAULT_SIDE = 224

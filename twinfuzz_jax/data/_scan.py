@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _classes, _decode, _readers, _release
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")

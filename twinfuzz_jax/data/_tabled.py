@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import (
   _classes,
   _lookup,

@@ -6,7 +6,8 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _classes, _columns, _lookup, _scan, _split_names, _table
 
 NONE = "none"  # In place of a table's path: ignore every table.

@@ -14,7 +14,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from twinfuzz_jax import _errors, _plugins, _progress
+from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _cache, _classes, _decode, _pictures, _readers
 
 _INFO = "dataset_info.json"

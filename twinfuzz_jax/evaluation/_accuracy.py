@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import data, models
-from twinfuzz_jax.kernels import _chunks, _losses
+from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax.kernels import _losses
 
 _Z = 1.959964  # The normal quantile of a 95% interval.
 

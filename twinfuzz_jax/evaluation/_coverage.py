@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, data, kernels, models
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.models import _neurons
 
 _DEFAULTS = {"nc": 0.5, "kmnc": 1000, "nbc": None, "snac": None, "tknc": 3}

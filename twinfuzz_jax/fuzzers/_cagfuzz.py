@@ -8,9 +8,9 @@ import numpy as np
 import optax
 
 from twinfuzz_jax import _errors, data, evaluation, fuzzing, kernels, models
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
-from twinfuzz_jax.kernels import _chunks
 from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.training import _cyclegan, _cyclegan_training
 

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, data, kernels, models
+from twinfuzz_jax import _errors, data, kernels, models
+from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.attacks import _driver, _names
 from twinfuzz_jax.fuzzing import (
   _cases,
@@ -26,7 +27,6 @@ from twinfuzz_jax.fuzzing import (
 )
 from twinfuzz_jax.fuzzing._harvest import Batch
 from twinfuzz_jax.fuzzing._observation import Context, Observation
-from twinfuzz_jax.kernels import _chunks
 
 # The queue's capacity. Its last batch is kept for seeds, and children that do not fit
 # are not queued.

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from twinfuzz_jax import _progress
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.fuzzing import _cases, _snapshot
 
 _MAX_POINTS = 400

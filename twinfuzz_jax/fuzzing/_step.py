@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Context, Observation, PyTree
-from twinfuzz_jax.kernels import _chunks, _losses
+from twinfuzz_jax.kernels import _losses
 
 # What a child must be besides past the fuzzer's own filters.
 UNMOVED = "unmoved"  # Its gradient was zero or not finite, or it is in a corner.

@@ -4,6 +4,7 @@ Images are `[B, H, W, C]` floats in [0, 1]; every kernel but the convolutions
 also takes a single `[H, W, C]` example. Norms and means are per image.
 """
 
+from twinfuzz_jax._runtime._chunks import use_all_cores
 from twinfuzz_jax.kernels._budget import (
   Budget,
   distance,
@@ -12,7 +13,6 @@ from twinfuzz_jax.kernels._budget import (
   steepest,
   to_bytes,
 )
-from twinfuzz_jax.kernels._chunks import use_all_cores
 from twinfuzz_jax.kernels._conv import conv
 from twinfuzz_jax.kernels._conv_pool import conv_relu_pool
 from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc

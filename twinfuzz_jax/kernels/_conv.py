@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.kernels import _chunks, _native, _trilinear
+from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax.kernels import _native, _trilinear
 
 Pair = tuple[int, int]
 Padding = str | Sequence[Pair]

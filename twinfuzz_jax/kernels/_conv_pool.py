@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.kernels import _chunks, _conv, _native, _trilinear
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _jax_internals as internals
+from twinfuzz_jax.kernels import _conv, _native, _trilinear
 
 _CLOSED = 4  # Winners 0 to 3 number a window's pixels, row by row.
 

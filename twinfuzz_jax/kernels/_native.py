@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 
 PLAIN = "plain"
 

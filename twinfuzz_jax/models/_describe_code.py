@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax._runtime import _jax_internals as internals
 
 _LIBRARIES = {
   *sys.stdlib_module_names,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _plugins
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax.models import _builtin, _describe_code, _rewrite
 from twinfuzz_jax.models._classifier import Classifier, Layer
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax.models import _rewrite
 from twinfuzz_jax.models._classifier import Classifier
 

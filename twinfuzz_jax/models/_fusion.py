@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import kernels
+from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax.kernels import _conv
-from twinfuzz_jax.kernels import _jax_internals as internals
 
 _MAX_WEIGHTS = 2**15  # Past the cache, the kernel's sparse derivatives are the slower.
 _CHANNELS_LAST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax.models import _fusion, _ops
 
 # Each computes an equation's result, or returns None to leave the equation as it is.

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, _progress
-from twinfuzz_jax.kernels import _jax_internals as internals
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _jax_internals as internals
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.models import _classifier, _fingerprint, _rewrite
 from twinfuzz_jax.models._classifier import Arrays, Layer, Outputs
 

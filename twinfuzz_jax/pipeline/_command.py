@@ -9,8 +9,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from twinfuzz_jax import _errors, _files, _machine, _progress, _resume
-from twinfuzz_jax._progress import log
+from twinfuzz_jax import _errors, _files, _machine
+from twinfuzz_jax._runtime import _progress, _resume
+from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import (
   _curves,
   _fingerprints,

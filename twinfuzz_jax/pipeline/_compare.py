@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from twinfuzz_jax import _errors, _files
-from twinfuzz_jax._progress import log
+from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import _command, _results, _settings, _sweep
 from twinfuzz_jax.report import _comparison, _pooling, _runs
 from twinfuzz_jax.store import _tables, _workdir

@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from twinfuzz_jax import _plugins, _progress
+from twinfuzz_jax import _plugins
+from twinfuzz_jax._runtime import _progress
 
 FOLDER = "tensorboard"
 _FLUSH_SECONDS = 5.0

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _files, _plugins, attacks, models
-from twinfuzz_jax._progress import log
+from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.models import _folder
 from twinfuzz_jax.pipeline._settings import Settings
 from twinfuzz_jax.store import _workdir

@@ -6,15 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import (
-  _errors,
-  _files,
-  _plugins,
-  _progress,
-  _resume,
-  data,
-  fuzzing,
-)
+from twinfuzz_jax import _errors, _files, _plugins, data, fuzzing
+from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax.fuzzing import _crafted, _parts
 from twinfuzz_jax.pipeline import _case_stages, _fingerprints, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage

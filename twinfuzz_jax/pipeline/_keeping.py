@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from twinfuzz_jax import _progress, _resume
+from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax.store import _checkpoint
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from twinfuzz_jax import (
   kernels,
   models,
 )
-from twinfuzz_jax._progress import log
+from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.data import _formats
 from twinfuzz_jax.data import _load as data_load

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from twinfuzz_jax import _errors, _progress, data, repair
+from twinfuzz_jax import _errors, data, repair
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline import (
   _choosing,
   _fingerprints,

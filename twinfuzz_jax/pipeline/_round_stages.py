@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, _progress, data, evaluation, selection
+from twinfuzz_jax import _errors, _files, data, evaluation, selection
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline import (
   _choosing,
   _fingerprints,

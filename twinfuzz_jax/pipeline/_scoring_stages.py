@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _files, _progress, attacks, data, evaluation, kernels, models
+from twinfuzz_jax import _files, attacks, data, evaluation, kernels, models
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _fingerprints

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from twinfuzz_jax import _errors, _files, _plugins, models
-from twinfuzz_jax._progress import log
+from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.fuzzing import _crafted
 from twinfuzz_jax.pipeline import (
   _command,

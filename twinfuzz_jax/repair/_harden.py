@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax import (
-  _files,
-  _progress,
-  _resume,
-  data,
-  evaluation,
-  kernels,
-  models,
-  training,
-)
+from twinfuzz_jax import _files, data, evaluation, kernels, models, training
+from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.repair import _harden_step, _hardeners
 from twinfuzz_jax.training import _loop, _schedule, _steps

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import fuzzing, kernels
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.fuzzing import _step
 from twinfuzz_jax.fuzzing._observation import Context
-from twinfuzz_jax.kernels import _budget, _chunks
+from twinfuzz_jax.kernels import _budget
 from twinfuzz_jax.repair._hardeners import Hardener
 from twinfuzz_jax.training import _augment, _schedule, _steps
 

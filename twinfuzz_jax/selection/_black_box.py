@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, data
+from twinfuzz_jax import _errors, data
+from twinfuzz_jax._runtime import _progress
 
 _RECORD = np.dtype([("digest", "V16"), ("answer", "<i4")])
 

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, data, evaluation, models
-from twinfuzz_jax.kernels import _chunks, _losses
+from twinfuzz_jax import _errors, data, evaluation, models
+from twinfuzz_jax._runtime import _chunks, _progress
+from twinfuzz_jax.kernels import _losses
 
 Weights = dict[str, np.ndarray]
 

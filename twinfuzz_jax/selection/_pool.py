@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _errors, data, evaluation, kernels, models
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.selection._black_box import BlackBox
 
 

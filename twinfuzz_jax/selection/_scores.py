@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from twinfuzz_jax import _errors, kernels
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.selection._pool import Pool, Ranking, map_inputs
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _progress, data, evaluation, models, training
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax import data, evaluation, models, training
+from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.selection._pool import Pool
 
 _SEED_SHARE, _HELD_SHARE = 0.8, 0.125  # Of the queries; of those.

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _files, _machine, _progress
+from twinfuzz_jax import _files, _machine
+from twinfuzz_jax._runtime import _progress
 
 FORMAT_VERSION = 1
 _INDEX, _ARRAYS = "index.json", "arrays"

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from twinfuzz_jax import _errors, _progress, _resume, data
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax import _errors, data
+from twinfuzz_jax._runtime import _chunks, _progress, _resume
 from twinfuzz_jax.training._cyclegan import CycleGAN, Discriminator, Generator, Weights
 
 _ADAM = optax.scale_by_adam(b1=0.5)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, _progress, _resume, data, models
+from twinfuzz_jax import _errors, data, models
+from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.training import _schedule, _steps
 from twinfuzz_jax.training._schedule import Recipe

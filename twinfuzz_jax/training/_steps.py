@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from twinfuzz_jax import kernels, models
-from twinfuzz_jax.kernels import _chunks
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.training import _augment, _schedule
 
 _ADAM = optax.scale_by_adam()

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from twinfuzz_jax import _errors, _progress, _resume
+from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress, _resume
 
 PyTree = Any
 AXIS = "rows"
