@@ -7,7 +7,7 @@ import re
 import setuptools
 
 ROOT = pathlib.Path(__file__).parent
-NATIVE = "twinfuzz_jax/kernels/native"
+NATIVE = "twinfuzz_jax/kernels/_conv/native"
 # The releases that are tested. JAX changes its internals often, and both Flax and this
 # package rely on some: Flax 0.12.12 does not import with jax 0.12.2. Before raising a
 # bound, run .ci/run and the slow tests, and see _runtime/_jax_internals.py.

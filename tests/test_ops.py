@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from twinfuzz_jax.models import _ops
+from twinfuzz_jax.kernels._conv import _grouped
 
 
 def normal(*shape):
@@ -48,14 +48,16 @@ def test_conv_matches_xla(kernel, groups, strides, padding, dilation):
 
   def ours(x, w):
     settings = {"strides": strides, "padding": padding, "dilation": dilation}
-    return jax.vmap(lambda i: _ops.conv(i[None], w, groups=groups, **settings)[0])(x)
+    return jax.vmap(lambda i: _grouped.conv(i[None], w, groups=groups, **settings)[0])(
+      x
+    )
 
   assert_same_to_second_order(ours, theirs, normal(2, 8, 7, 4), normal(*kernel) / 3)
 
 
 @pytest.mark.parametrize(
   ("pool", "fill", "combine"),
-  [(_ops.max_pool, -np.inf, jax.lax.max), (_ops.sum_pool, 0.0, jax.lax.add)],
+  [(_grouped.max_pool, -np.inf, jax.lax.max), (_grouped.sum_pool, 0.0, jax.lax.add)],
   ids=["max", "sum"],
 )
 @pytest.mark.parametrize(
@@ -79,5 +81,5 @@ def test_pool_matches_xla(pool, fill, combine, window, strides, padding):
 
 def test_the_first_pixel_wins_a_tie():
   x = jnp.array([[0.0, 1.0], [1.0, 1.0]]).reshape(1, 2, 2, 1)
-  gradient = jax.grad(lambda x: _ops.max_pool(x, (2, 2), (2, 2), "VALID").sum())
+  gradient = jax.grad(lambda x: _grouped.max_pool(x, (2, 2), (2, 2), "VALID").sum())
   np.testing.assert_array_equal(jax.jit(gradient)(x).ravel(), [0, 1, 0, 0])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors, kernels
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Observation, PyTree
-from twinfuzz_jax.kernels import _trilinear
+from twinfuzz_jax.kernels._conv import _trilinear
 
 _RULES = ("steepest", "raw", "rms")
 

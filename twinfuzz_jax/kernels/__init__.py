@@ -13,8 +13,9 @@ from twinfuzz_jax.kernels._budget import (
   steepest,
   to_bytes,
 )
-from twinfuzz_jax.kernels._conv import conv
-from twinfuzz_jax.kernels._conv_pool import conv_relu_pool
+from twinfuzz_jax.kernels._conv._dense import conv
+from twinfuzz_jax.kernels._conv._fused import conv_relu_pool
+from twinfuzz_jax.kernels._conv._native import kernel_path
 from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc
 from twinfuzz_jax.kernels._losses import (
   cross_entropy,
@@ -24,7 +25,6 @@ from twinfuzz_jax.kernels._losses import (
   log_odds,
   margin,
 )
-from twinfuzz_jax.kernels._native import kernel_path
 from twinfuzz_jax.kernels._ssim import ssim
 
 __all__ = [

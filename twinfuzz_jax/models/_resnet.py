@@ -7,10 +7,11 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from twinfuzz_jax.models import _blocks, _ops
+from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax.models import _blocks
 
 
-def _centred(size: int) -> _ops.Padding:
+def _centred(size: int) -> _grouped.Padding:
   """PyTorch's padding. At stride 2, "SAME" would shift pretrained kernels."""
   return ((size // 2, size // 2),) * 2
 
@@ -35,7 +36,7 @@ class BasicBlock(nnx.Module):
     filters: int,
     stride: int,
     rngs: nnx.Rngs,
-    padding: _ops.Padding = _ONE_PIXEL,
+    padding: _grouped.Padding = _ONE_PIXEL,
   ) -> None:
     self.first = _blocks.ConvNorm(
       channels, filters, 3, stride=stride, padding=padding, rngs=rngs
@@ -134,7 +135,7 @@ class ResNet(nnx.Module):
     else:
       x = run.record("conv", self.stem(x), self.stem)
     if not self.small:
-      x = run.record("pool", _ops.max_pool(x, (3, 3), (2, 2), _ONE_PIXEL))
+      x = run.record("pool", _grouped.max_pool(x, (3, 3), (2, 2), _ONE_PIXEL))
     for block in itertools.chain(*self.stages):
       x = block(x, run)
     if self.last is not None:

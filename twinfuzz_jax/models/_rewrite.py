@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.models import _fusion, _ops
+from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax.models import _fusion
 
 # Each computes an equation's result, or returns None to leave the equation as it is.
 Swaps = Mapping[str, Callable[..., jax.Array | None]]
@@ -42,7 +43,7 @@ def _conv(
   with contextlib.ExitStack() as stack:
     if isinstance(precision, tuple):
       stack.enter_context(jax.default_matmul_precision(precision[0].name.lower()))
-    y = _ops.conv(
+    y = _grouped.conv(
       jnp.transpose(x, (n, h, w, c)),
       jnp.transpose(kernel, (*window, i, o)),
       strides=tuple(window_strides),
@@ -76,8 +77,8 @@ def _pool(
 
 FAST: Swaps = {
   "conv_general_dilated": _conv,
-  "reduce_window_max": functools.partial(_pool, _ops.max_pool),
-  "reduce_window_sum": functools.partial(_pool, _ops.sum_pool),
+  "reduce_window_max": functools.partial(_pool, _grouped.max_pool),
+  "reduce_window_sum": functools.partial(_pool, _grouped.sum_pool),
 }
 
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.models import _fusion, _ops, _torch_ops
+from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax.models import _fusion, _torch_ops
 from twinfuzz_jax.models._torch_ops import Image, Operator, channels_last
 
 Sizes = Sequence[int]
@@ -17,7 +18,7 @@ BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
 DROPOUTS = ("dropout", "feature_dropout")
 
 
-def _pair(sizes: Sizes) -> _ops.Pair:
+def _pair(sizes: Sizes) -> _grouped.Pair:
   return sizes[0], sizes[-1]
 
 
@@ -30,7 +31,7 @@ def _kernel(weight: Any) -> jax.Array:
   return _torch_ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
-def _padding(padding: Sizes | str) -> _ops.Padding:
+def _padding(padding: Sizes | str) -> _grouped.Padding:
   return (
     padding.upper() if isinstance(padding, str) else [(p, p) for p in _pair(padding)]
   )
@@ -60,7 +61,7 @@ def _conv(
 ) -> Image:
   if transposed or len(x.shape) != 4:
     raise ValueError("only two-dimensional, untransposed convolutions are supported")
-  y = _ops.conv(
+  y = _grouped.conv(
     channels_last(x),
     _kernel(weight),
     strides=_pair(stride),
@@ -162,7 +163,7 @@ def _group_norm(
 
 def _pool_padding(
   size: Sizes, window: Sizes, strides: Sizes, padding: Sizes, ceil_mode: bool
-) -> list[_ops.Pair]:
+) -> list[_grouped.Pair]:
   pads = []
   for n, k, stride, pad in zip(size, window, strides, padding, strict=True):
     extra = -(n + 2 * pad - k) % stride if ceil_mode else 0
@@ -183,7 +184,7 @@ def _max_pool(
     raise ValueError("dilated pooling is not supported")
   window, strides = _pair(kernel_size), _pair(stride or kernel_size)
   pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
-  return Image(_ops.max_pool(channels_last(x), window, strides, pads))
+  return Image(_grouped.max_pool(channels_last(x), window, strides, pads))
 
 
 def _avg_pool(
@@ -199,7 +200,7 @@ def _avg_pool(
   if window == x.shape[2:] and not (any(padding) or divisor_override):
     return Image(channels_last(x).mean((1, 2), keepdims=True))
   pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
-  sums = _ops.sum_pool(channels_last(x), window, strides, pads)
+  sums = _grouped.sum_pool(channels_last(x), window, strides, pads)
   counts = []
   for axis, (n, (pad, _)) in enumerate(zip(x.shape[2:], pads, strict=True)):
     starts = np.arange(sums.shape[axis + 1]) * strides[axis] - pad

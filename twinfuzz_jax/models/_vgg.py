@@ -3,7 +3,8 @@
 import jax
 from flax import nnx
 
-from twinfuzz_jax.models import _blocks, _ops
+from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax.models import _blocks
 
 _FILTERS = (64, 128, 256, 512, 512)
 _HIDDEN = 4096
@@ -47,7 +48,7 @@ class VGG(nnx.Module):
           x = conv.relu(x, run)
         else:
           x = run.record("conv", nnx.relu(conv(x)), conv)
-      x = run.record("pool", _ops.max_pool(x, (2, 2), (2, 2), "SAME"))
+      x = run.record("pool", _grouped.max_pool(x, (2, 2), (2, 2), "SAME"))
     x = jax.lax.collapse(x, 1)
     for i, dense in enumerate(self.hidden):
       if self.norms:

@@ -15,14 +15,14 @@ import numpy as np
 
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.kernels import _conv, _native, _trilinear
+from twinfuzz_jax.kernels._conv import _dense, _native, _trilinear
 
 _CLOSED = 4  # Winners 0 to 3 number a window's pixels, row by row.
 
 
 def _convolve(x: jax.Array, w: jax.Array, **settings: Any) -> list[jax.Array]:
   """The convolution at each of the four pixels of every window."""
-  full = _conv.plain(x, w, wanted=_trilinear.OUTPUT, shape=(), **settings)
+  full = _dense.plain(x, w, wanted=_trilinear.OUTPUT, shape=(), **settings)
   rows, cols = (n // 2 * 2 for n in full.shape[1:3])
   return [full[:, i:rows:2, j:cols:2] for i in (0, 1) for j in (0, 1)]
 
@@ -55,7 +55,7 @@ def _plain_linear(
   places = jnp.arange(4, dtype=jnp.uint8).reshape(2, 1, 2, 1)
   full = jnp.where(winners[:, :, None, :, None] == places, b[:, :, None, :, None], 0)
   full = full.reshape(n, 2 * rows, 2 * cols, filters)
-  return _conv.plain(a, full, wanted=wanted, shape=shape, **rest)
+  return _dense.plain(a, full, wanted=wanted, shape=shape, **rest)
 
 
 def _cpu_forward(*operands: jax.Array, shape: Any, **settings: Any) -> Any:
@@ -115,7 +115,7 @@ def conv_relu_pool(
   kernel: jax.Array,
   bias: jax.Array,
   *,
-  padding: _conv.Padding = "SAME",
+  padding: _dense.Padding = "SAME",
 ) -> jax.Array:
   """`max_pool(relu(conv(images, kernel) + bias))`, at stride 1 with 2x2 pooling.
 
@@ -130,7 +130,7 @@ def conv_relu_pool(
   """
   chex.assert_rank([images, kernel, bias], [4, 4, 1])
   chex.assert_shape(kernel, (None, None, images.shape[3], len(bias)))
-  padding = _conv.explicit_padding(padding, images.shape[1:3], kernel.shape[:2])
+  padding = _dense.explicit_padding(padding, images.shape[1:3], kernel.shape[:2])
   sides = list(zip(images.shape[1:3], padding, kernel.shape[:2], strict=True))
   size = [(n + sum(p) - k + 1) // 2 for n, p, k in sides]
   # The C++ kernel trusts these bounds.

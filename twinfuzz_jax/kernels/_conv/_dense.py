@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.kernels import _native, _trilinear
+from twinfuzz_jax.kernels._conv import _native, _trilinear
 
 Pair = tuple[int, int]
 Padding = str | Sequence[Pair]

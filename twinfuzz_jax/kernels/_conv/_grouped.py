@@ -13,11 +13,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import kernels
-from twinfuzz_jax.kernels import _conv, _trilinear
+from twinfuzz_jax.kernels._conv import _dense, _trilinear
 
-Pair = _conv.Pair
-Padding = _conv.Padding
+Pair = _dense.Pair
+Padding = _dense.Padding
 
 
 def conv(
@@ -31,13 +30,13 @@ def conv(
 ) -> jax.Array:
   """Convolves images with a `[h, w, C / groups, filters]` kernel."""
   if groups == 1:
-    return kernels.conv(x, kernel, strides=strides, padding=padding, dilation=dilation)
+    return _dense.conv(x, kernel, strides=strides, padding=padding, dilation=dilation)
   chex.assert_rank([x, kernel], 4)
   chex.assert_axis_dimension(x, 3, kernel.shape[2] * groups)
   chex.assert_is_divisible(kernel.shape[3], groups)
   dtype = jnp.result_type(x, kernel, float)
-  reach = _conv.reach_of(kernel.shape[:2], dilation)
-  padding = _conv.explicit_padding(padding, x.shape[1:3], reach, strides)
+  reach = _dense.reach_of(kernel.shape[:2], dilation)
+  padding = _dense.explicit_padding(padding, x.shape[1:3], reach, strides)
   size = map(_count, x.shape[1:3], reach, strides, padding)
   if kernel.shape[2] == 1:  # Depthwise: give each filter a channel of its own.
     x, groups = jnp.repeat(x, kernel.shape[3] // groups, axis=3), kernel.shape[3]
@@ -81,7 +80,7 @@ def _pool(
   combine: Callable[[jax.Array, jax.Array], jax.Array],
 ) -> jax.Array:
   chex.assert_rank(x, 4)
-  pads = _conv.explicit_padding(padding, x.shape[1:3], window, strides)
+  pads = _dense.explicit_padding(padding, x.shape[1:3], window, strides)
   for axis in (2, 1):  # Along the rows first, so that ties go in reading order.
     size, taps, stride = x.shape[axis], window[axis - 1], strides[axis - 1]
     low = pads[axis - 1][0]
@@ -102,7 +101,7 @@ def _pool(
   return x
 
 
-def _grouped(
+def _by_taps(
   a: jax.Array,
   b: jax.Array,
   *,
@@ -124,7 +123,7 @@ def _grouped(
     _trilinear.WEIGHTS: (shape[:2], b.shape[1:3]),
     _trilinear.OUTPUT: (b.shape[:2], shape[1:3]),
   }[wanted]
-  reach = _conv.reach_of(window, dilation)
+  reach = _dense.reach_of(window, dilation)
   edges = [(low, max(high, 0), 0) for low, high in padding]
   einsum = functools.partial(jnp.einsum, precision=precision)
 
@@ -132,7 +131,7 @@ def _grouped(
     return array.reshape(*array.shape[:-1], groups, -1)
 
   if wanted == _trilinear.IMAGE:  # The same sum, with the kernel turned around.
-    spread = _conv.reach_of(b.shape[1:3], strides)
+    spread = _dense.reach_of(b.shape[1:3], strides)
     edges = [
       (r - 1 - low, n + low - s, stride - 1)
       for n, r, s, (low, _), stride in zip(
@@ -143,7 +142,7 @@ def _grouped(
     a, b, strides = b, jax.lax.collapse(turned, 3), (1, 1)
   x = jax.lax.pad(a, jnp.zeros((), a.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
   depthwise = a.shape[3] == b.shape[3] == groups
-  height, width = _conv.reach_of(size, strides)
+  height, width = _dense.reach_of(size, strides)
 
   def taps(row: jax.Array) -> list[jax.Array]:
     band = jax.lax.dynamic_slice_in_dim(
@@ -173,4 +172,4 @@ def _grouped(
   return jax.lax.fori_loop(0, window[0], add_row, zeros, unroll=small)
 
 
-_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", _grouped, cpu=None)
+_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", _by_taps, cpu=None)
