@@ -9,7 +9,8 @@ from flax import nnx
 from zoo_references import assert_close, images_for, library, torch_logits
 
 from twinfuzz_jax import _errors, data, fuzzers, fuzzing, kernels, models, training
-from twinfuzz_jax.models import _blocks, _builtin, _finetune, _vit
+from twinfuzz_jax.models import _finetune
+from twinfuzz_jax.models._zoo import _blocks, _builtin, _vit
 
 slow = pytest.mark.slow
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import _errors, _files, models
-from twinfuzz_jax.models import _folder, _keras_files
+from twinfuzz_jax.models import _folder
+from twinfuzz_jax.models._formats.keras import _keras_files
 
 SHAPE = (8, 8, 3)
 IMAGES = np.random.default_rng(0).random((2, *SHAPE), np.float32)

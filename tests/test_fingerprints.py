@@ -12,7 +12,9 @@ import pytest
 from flax import nnx
 
 from twinfuzz_jax import models
-from twinfuzz_jax.models import _folder, _hub, _keras_files
+from twinfuzz_jax.models import _folder
+from twinfuzz_jax.models._formats.hub import _hub
+from twinfuzz_jax.models._formats.keras import _keras_files
 
 VIT = {"model_type": "vit", "image_size": 8, "patch_size": 4, "hidden_size": 12}
 VIT |= {"num_attention_heads": 3, "intermediate_size": 20, "num_hidden_layers": 1}

@@ -10,7 +10,9 @@ from PIL import Image
 from zoo_references import assert_close, images_for, library, torch_logits
 
 from twinfuzz_jax import _errors, _resize, models
-from twinfuzz_jax.models import _builtin, _finetune, _hub, _hub_formats
+from twinfuzz_jax.models import _finetune
+from twinfuzz_jax.models._formats.hub import _hub, _libraries
+from twinfuzz_jax.models._zoo import _builtin
 
 safetensors_numpy = pytest.importorskip("safetensors.numpy")
 
@@ -262,7 +264,7 @@ def test_half_precision_weights_become_float32(vit, dtype):
 def test_imagenet_labels_are_shortened_and_stay_distinct():
   labels = ["tench, Tinca tinca", "crane", "maillot, tank suit", "crane"]
   expected = ("tench", "crane (1)", "maillot", "crane (3)")
-  assert _hub_formats.short_names(labels) == expected
+  assert _libraries.short_names(labels) == expected
 
 
 def test_timm_models_borrow_imagenet_names(fake_hub, resnet, tmp_path):

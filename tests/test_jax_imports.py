@@ -11,7 +11,7 @@ from jax import lax
 
 from twinfuzz_jax import _errors, models
 from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.models import _rewrite
+from twinfuzz_jax.models._jaxpr import _rewrite
 
 SHAPE = (6, 6, 2)
 RNG = np.random.default_rng(0)

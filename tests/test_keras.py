@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.models import _folder, _keras_files, _rewrite
+from twinfuzz_jax.models import _folder
+from twinfuzz_jax.models._formats.keras import _keras_files
+from twinfuzz_jax.models._jaxpr import _rewrite
 
 with _keras_files.jax_backend():
   keras = pytest.importorskip("keras", minversion="3")

@@ -47,7 +47,7 @@ def photos(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_keras_model_goes_in_and_comes_back(photos):
-  from twinfuzz_jax.models import _keras_files
+  from twinfuzz_jax.models._formats.keras import _keras_files
 
   with _keras_files.jax_backend():
     keras = pytest.importorskip("keras")
@@ -163,7 +163,7 @@ def test_wrong_preprocessing_gets_a_warning(twins, tmp_path):
 def saved_import(kind):
   """Writes a small untrained model for `photos`; returns its file."""
   if kind == "keras":
-    from twinfuzz_jax.models import _keras_files
+    from twinfuzz_jax.models._formats.keras import _keras_files
 
     with _keras_files.jax_backend():
       keras = pytest.importorskip("keras")

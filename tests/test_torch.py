@@ -13,7 +13,7 @@ import pytest
 from zoo_references import library
 
 from twinfuzz_jax import _errors, data, kernels, models, training
-from twinfuzz_jax.models import _torch
+from twinfuzz_jax.models._formats.torch import _torch
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _torch, _torch_archive
+from twinfuzz_jax.models._formats.torch import _archive, _torch
 
 torch = pytest.importorskip("torch")
 
@@ -100,7 +100,7 @@ def test_a_bad_member_is_refused(member, change, message, good, tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_UNPACKED", "MAX_GRAPH"])
 def test_a_large_archive_is_refused_before_unpacking(limit, good, monkeypatch):
-  monkeypatch.setattr(_torch_archive, limit, 1000)
+  monkeypatch.setattr(_archive, limit, 1000)
   monkeypatch.delattr(zipfile.ZipFile, "open")
   with pytest.raises(_errors.InputError, match="over the limit"):
     _torch.load(good)

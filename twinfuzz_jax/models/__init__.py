@@ -1,10 +1,10 @@
 """Image classifiers: the architectures, imports, and the folder that stores one."""
 
-from twinfuzz_jax.models._builtin import ARCHITECTURES, create
 from twinfuzz_jax.models._classifier import Classifier, Layer, Outputs
 from twinfuzz_jax.models._finetune import with_new_classes
 from twinfuzz_jax.models._folder import save
 from twinfuzz_jax.models._load import load, wrap
+from twinfuzz_jax.models._zoo._builtin import ARCHITECTURES, create
 
 __all__ = [
   "ARCHITECTURES",

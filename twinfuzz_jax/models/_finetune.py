@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _builtin, _classifier, _hub, _vit
+from twinfuzz_jax.models import _classifier
+from twinfuzz_jax.models._formats.hub import _hub
+from twinfuzz_jax.models._zoo import _builtin, _vit
 
 
 def _resample(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import _plugins
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.models import _builtin, _describe_code, _rewrite
 from twinfuzz_jax.models._classifier import Classifier, Layer
+from twinfuzz_jax.models._jaxpr import _describe_code, _rewrite
+from twinfuzz_jax.models._zoo import _builtin
 
 
 def hashed(description: Any) -> str:

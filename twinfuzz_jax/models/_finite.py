@@ -7,8 +7,8 @@ import numpy as np
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.models import _rewrite
 from twinfuzz_jax.models._classifier import Classifier
+from twinfuzz_jax.models._jaxpr import _rewrite
 
 REMEDY = "Its training may have diverged; use an earlier checkpoint."
 _OF_A_LAYER = r"(.*[/.])?(kernel|weight|bias|gamma|beta|scale|\w*(mean|var|variance))"

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _resize
-from twinfuzz_jax.models import _builtin, _classifier, _fingerprint
+from twinfuzz_jax.models import _classifier, _fingerprint
+from twinfuzz_jax.models._zoo import _builtin
 
 # Version 2 adds `channel_order`. Only a model that needs it is written as version 2,
 # which the first release refuses instead of feeding the model the wrong colours.
@@ -38,7 +39,9 @@ Define = Callable[[tuple[int, ...]], _classifier.Classifier]
 
 def importer(source_format: str) -> Any:
   """The module for a format, imported when first needed."""
-  return importlib.import_module(f"twinfuzz_jax.models._{source_format}")
+  return importlib.import_module(
+    f"twinfuzz_jax.models._formats.{source_format}._{source_format}"
+  )
 
 
 def _is_ours(folder: pathlib.Path) -> bool:

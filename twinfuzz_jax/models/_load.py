@@ -12,18 +12,12 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins, _resize
-from twinfuzz_jax.models import (
-  _builtin,
-  _classifier,
-  _finite,
-  _folder,
-  _jax,
-  _keras,
-  _keras_files,
-  _probe,
-  _traced,
-)
+from twinfuzz_jax.models import _classifier, _finite, _folder, _probe
 from twinfuzz_jax.models._classifier import Classifier
+from twinfuzz_jax.models._formats.flax import _flax
+from twinfuzz_jax.models._formats.keras import _keras, _keras_files
+from twinfuzz_jax.models._jaxpr import _traced
+from twinfuzz_jax.models._zoo import _builtin
 
 _KERAS = (".keras", ".h5", ".hdf5")
 _TORCH = (".pt2", ".pt", ".pth", ".ckpt", ".tar", ".bin", ".jit", ".torchscript")
@@ -222,7 +216,7 @@ def _adapt(model: Any, shape: tuple[int, ...] | None, origin: str | None) -> Cla
     )
   if _is_instance(model, "torch.nn", "Module"):
     return _folder.importer("torch").from_module(model, shape)
-  return _traced.classifier(_jax.source(model, origin), shape)
+  return _traced.classifier(_flax.source(model, origin), shape)
 
 
 def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:

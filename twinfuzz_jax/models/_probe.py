@@ -6,7 +6,8 @@ import numpy as np
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.models import _classifier, _finite, _rewrite
+from twinfuzz_jax.models import _classifier, _finite
+from twinfuzz_jax.models._jaxpr import _rewrite
 
 _RANDOM = {"random_bits", "threefry2x32", "rng_bit_generator", "rng_uniform"}
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _blocks, _builtin
+from twinfuzz_jax.models._zoo import _blocks, _builtin
 
 Weights = dict[str, jax.Array]
 

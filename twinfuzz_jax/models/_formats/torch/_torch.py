@@ -14,23 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import (
-  _torch_advice,
-  _torch_archive,
-  _torch_batch,
-  _torch_export,
-  _torch_graph,
-  _torch_layers,
-  _torch_ops,
-  _torch_table,
-)
 from twinfuzz_jax.models._classifier import Arrays, Classifier, Layer, Outputs
+from twinfuzz_jax.models._formats.torch import (
+  _advice,
+  _archive,
+  _batch,
+  _export,
+  _graph,
+  _layers,
+  _ops,
+  _table,
+)
 
 _REMEDY = "Copy it again, or export the model again."
 
 
 def _fused(
-  last: _torch_graph.Node, makers: Mapping[Any, Any], values: Mapping[str, Any]
+  last: _graph.Node, makers: Mapping[Any, Any], values: Mapping[str, Any]
 ) -> jax.Array | None:
   """The result of `last`, if it ends a convolution, ReLU and pooling."""
   chain = [last]
@@ -42,7 +42,7 @@ def _fused(
   if nodes.keys() != {"relu", "max_pool2d", "conv2d"}:
     return None
   x, conv = nodes["conv2d"].arguments(values)
-  return _torch_layers.fused(x, conv, nodes["max_pool2d"].arguments(values)[1])
+  return _layers.fused(x, conv, nodes["max_pool2d"].arguments(values)[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Exported:
   digest: str  # Of the archive, which with the shape decides all the rest.
   input_shape: tuple[int, ...]
   # The archive holds no copy of `params` or `state`. The graph is for one image.
-  archive: _torch_archive.Archive = dataclasses.field(compare=False, repr=False)
-  graph: _torch_graph.Graph = dataclasses.field(compare=False, repr=False)
-  table: _torch_table.Table = dataclasses.field(compare=False, repr=False)
+  archive: _archive.Archive = dataclasses.field(compare=False, repr=False)
+  graph: _graph.Graph = dataclasses.field(compare=False, repr=False)
+  table: _table.Table = dataclasses.field(compare=False, repr=False)
 
   format = "torch"
 
@@ -70,7 +70,7 @@ class Exported:
       self._run,
       in_axes=(None, None, 0, 0),
       out_axes=Outputs(0, None, 0),  # type: ignore[arg-type]
-      axis_name=_torch_layers.BATCH,
+      axis_name=_layers.BATCH,
     )(params, state, images, keys)
 
   def save(self, folder: pathlib.Path, params: Arrays, state: Arrays) -> dict[str, Any]:
@@ -93,34 +93,34 @@ class Exported:
       name: self._in_torch_layout(stored, jnp.asarray(arrays[stored]))
       for name, stored in graph.weights.items()
     }
-    values[graph.image] = _torch_ops.Image(image[None])
-    makers = {_torch_graph.Ref(node.outputs[0]): node for node in graph.nodes}
+    values[graph.image] = _ops.Image(image[None])
+    makers = {_graph.Ref(node.outputs[0]): node for node in graph.nodes}
     for i, node in enumerate(graph.nodes):
       names = [
         getattr(node.inputs.get(f"running_{s}"), "name", "") for s in ("mean", "var")
       ]
       if key is not None and all(graph.weights.get(name) in state for name in names):
         x, rest = node.arguments(values)
-        values[node.outputs[0]], *running = _torch_layers.train_batch_norm(x, **rest)
+        values[node.outputs[0]], *running = _layers.train_batch_norm(x, **rest)
         for name, array in zip(names, running, strict=True):
           values[name] = state[graph.weights[name]] = array
-      elif key is not None and node.op in _torch_layers.DROPOUTS and node.inputs["p"]:
-        values[node.outputs[0]] = _torch_layers.train_dropout(
+      elif key is not None and node.op in _layers.DROPOUTS and node.inputs["p"]:
+        values[node.outputs[0]] = _layers.train_dropout(
           values[node.first.name],
           jax.random.fold_in(key, i),
           node.inputs["p"],
           whole_channels=node.op == "feature_dropout",
         )
       elif (fused := _fused(node, makers, values)) is not None:
-        values[node.outputs[0]] = _torch_ops.Image(fused)
+        values[node.outputs[0]] = _ops.Image(fused)
       else:
         node.run(values)
-    logits = _torch_ops.plain(values[graph.logits]).ravel()
+    logits = _ops.plain(values[graph.logits]).ravel()
     if len(logits) == 1:  # The log-odds of the second class.
       logits = jnp.pad(logits, (1, 0))
     *hidden, last = self.table.layers.items()
     activations = {
-      layer.name: _torch_table.activations(values[name]).reshape(layer.shape)
+      layer.name: _table.activations(values[name]).reshape(layer.shape)
       for name, layer in hidden
     }
     return Outputs(logits, state, activations | {last[1].name: logits})
@@ -137,7 +137,7 @@ def load(
   """
   path = pathlib.Path(path)
   if path.suffix.lower() != ".pt2" and path.is_file() and not zipfile.is_zipfile(path):
-    raise _torch_advice.not_exported(path)
+    raise _advice.not_exported(path)
   return _open(path, path, input_shape)
 
 
@@ -149,10 +149,10 @@ def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Any:
 def from_module(module: Any, input_shape: Sequence[int]) -> Classifier:
   """Exports an `nn.Module` in inference mode, and leaves it as it was."""
   name = type(module).__name__
-  export = functools.partial(_torch_export.archive, module, input_shape)
+  export = functools.partial(_export.archive, module, input_shape)
   try:
     return _open(export(decompose=False), name, input_shape)
-  except _torch_graph.NeedsDecomposingError:
+  except _graph.NeedsDecomposingError:
     return _open(export(decompose=True), name, input_shape)
 
 
@@ -176,8 +176,8 @@ def _open(
   file: pathlib.Path | IO[bytes], name: object, hint: Sequence[int] | None
 ) -> Classifier:
   with _decoding(name):
-    archive = _torch_archive.read(file, name)
-    graph = _torch_graph.parse(archive, name)
+    archive = _archive.read(file, name)
+    graph = _graph.parse(archive, name)
     shape = tuple(
       int(hint[i]) if hint and graph.dynamic[axis] else graph.sizes[axis]
       for i, axis in enumerate((2, 3, 1))
@@ -186,11 +186,11 @@ def _open(
       key: archive.tensors[archive.entries[key]] for key in graph.weights.values()
     }
     specs = {
-      key: jax.ShapeDtypeStruct(t.shape, _torch_archive.working_dtype(t.dtype))
+      key: jax.ShapeDtypeStruct(t.shape, _archive.working_dtype(t.dtype))
       for key, t in tensors.items()
     }
     weights = {name: specs[key] for name, key in graph.weights.items()}
-    graph, values = _torch_batch.for_one_image(graph, weights, shape, name)
+    graph, values = _batch.for_one_image(graph, weights, shape, name)
     scores = values[graph.logits].shape
     if (
       math.prod(scores) != max(scores, default=1)
@@ -201,7 +201,7 @@ def _open(
         "Export the whole classifier, with its head."
       )
   trainable = {key for key in graph.trainable if specs[key].dtype == np.float32}
-  table = _torch_table.build(graph, values, trainable)
+  table = _table.build(graph, values, trainable)
   params: Arrays = {}
   state: Arrays = {}
   for key, tensor in tensors.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax.kernels._conv import _grouped
-from twinfuzz_jax.models import _fusion
+from twinfuzz_jax.models._jaxpr import _fusion
 
 # Each computes an equation's result, or returns None to leave the equation as it is.
 Swaps = Mapping[str, Callable[..., jax.Array | None]]

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _torch_advice, _torch_archive, _torch_layers, _torch_ops
+from twinfuzz_jax.models._formats.torch import _advice, _archive, _layers, _ops
 
-OPERATORS: dict[str, Callable[..., Any]] = _torch_ops.TABLE | _torch_layers.TABLE
+OPERATORS: dict[str, Callable[..., Any]] = _ops.TABLE | _layers.TABLE
 _RANDOM = {"bernoulli", "rand", "rand_like", "native_dropout"}
 _UPDATING = {"_native_batch_norm_legit", "_native_batch_norm_legit_functional"}
 _SQUASHING = {"softmax", "_softmax", "log_softmax", "_log_softmax", "sigmoid"}
@@ -83,7 +83,7 @@ def _substitute(tree: Any, lookup: Callable[[str], Any]) -> Any:
   return jax.tree.map(lambda x: lookup(x.name) if isinstance(x, Ref) else x, tree)
 
 
-def parse(archive: _torch_archive.Archive, name: object) -> Graph:
+def parse(archive: _archive.Archive, name: object) -> Graph:
   """Raises `InputError` for a program that is not a classifier which can run here."""
   module = archive.program["graph_module"]
   body, signature = module["graph"], module["signature"]
@@ -135,7 +135,7 @@ def _example(
     size["as_expr"]["hint"] if "as_expr" in size else size for size in meta["sizes"]
   ]
   sizes = tuple(int(size["as_int"]) for size in known)
-  dtype = _torch_archive.DTYPES[meta["dtype"]][0]
+  dtype = _archive.DTYPES[meta["dtype"]][0]
   if len(sizes) != 4 or not jax.numpy.issubdtype(dtype, jax.numpy.floating):
     raise _errors.InputError(
       f"{name} takes {dtype.__name__} of shape {sizes}, not float images of shape "
@@ -158,8 +158,8 @@ def _value(argument: Mapping[str, Any]) -> Any:
     return _value(value)
   if kind in ("sym_ints", "sym_floats", "optional_tensors"):
     return [_value(each) for each in value]
-  if kind == "scalar_type" and value in _torch_archive.DTYPES:
-    return _torch_archive.working_dtype(_torch_archive.DTYPES[value][0])
+  if kind == "scalar_type" and value in _archive.DTYPES:
+    return _archive.working_dtype(_archive.DTYPES[value][0])
   if kind == "float":
     return float(value)  # Infinities are written as strings.
   return value if kind in _CONSTANTS else None if kind in _IGNORED else kind
@@ -216,7 +216,7 @@ def _check_inference(nodes: Sequence[Node], name: object) -> None:
       f"{name} was exported in training mode ({', '.join(found)}), so its answers are "
       "random or depend on the batch. Pass training=self.training to any F.dropout, "
       "and start from the original module if this is a TorchScript trace. Export "
-      f"model.eval():{_torch_advice.EXPORT_LINES}"
+      f"model.eval():{_advice.EXPORT_LINES}"
     )
 
 
@@ -232,10 +232,10 @@ def _check_views(nodes: Sequence[Node], output: str, name: object) -> None:
         f"{name} changes part of a tensor in place, as x[:, 0] += 1 does. Save "
         "program.run_decompositions(), which rewrites that."
       )
-    views = node.op in _torch_ops.VIEWS or node.op in _torch_layers.DROPOUTS
+    views = node.op in _ops.VIEWS or node.op in _layers.DROPOUTS
     if (views or node.in_place) and isinstance(node.first, Ref):
       group = sharing.setdefault(node.first.name, {node.first.name})
-      if node.in_place and node.op not in (*_torch_layers.DROPOUTS, "detach"):
+      if node.in_place and node.op not in (*_layers.DROPOUTS, "detach"):
         stale |= group
       group.update(node.outputs)
       sharing.update(dict.fromkeys(node.outputs, group))
@@ -248,7 +248,7 @@ def _before_activation(nodes: Sequence[Node], output: str) -> str:
   while node := makers.pop(output, None):
     if node.op in _SQUASHING:
       logits = node.first.name
-    elif node.op not in ("log", "exp", *_torch_ops.COPIES, *_torch_ops.RESHAPES):
+    elif node.op not in ("log", "exp", *_ops.COPIES, *_ops.RESHAPES):
       break
     output = node.first.name
   return logits

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import _errors, _resize
-from twinfuzz_jax.models import _builtin, _torch_advice
+from twinfuzz_jax.models._formats.torch import _advice
+from twinfuzz_jax.models._zoo import _builtin
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -43,7 +44,7 @@ def unsupported(what: str) -> _errors.InputError:
     f"Hub models load if they are timm's resnet18 or resnet50, or transformers' "
     f"ViTForImageClassification, but this one {what}. Load it in PyTorch, with "
     "timm.create_model or AutoModelForImageClassification.from_pretrained, and export "
-    f"it:{_torch_advice.EXPORT_LINES}\nThen name model.pt2, with its --mean and --std."
+    f"it:{_advice.EXPORT_LINES}\nThen name model.pt2, with its --mean and --std."
   )
 
 

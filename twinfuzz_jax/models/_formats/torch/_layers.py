@@ -1,4 +1,4 @@
-"""PyTorch's layers in JAX, called as the operators of `_torch_ops` are."""
+"""PyTorch's layers in JAX, called as the operators of `_ops` are."""
 
 import functools
 import math
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax.kernels._conv import _grouped
-from twinfuzz_jax.models import _fusion, _torch_ops
-from twinfuzz_jax.models._torch_ops import Image, Operator, channels_last
+from twinfuzz_jax.models._formats.torch import _ops
+from twinfuzz_jax.models._formats.torch._ops import Image, Operator, channels_last
+from twinfuzz_jax.models._jaxpr import _fusion
 
 Sizes = Sequence[int]
 BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
@@ -23,12 +24,12 @@ def _pair(sizes: Sizes) -> _grouped.Pair:
 
 
 def _affine(x: jax.Array, weight: Any = None, bias: Any = None) -> jax.Array:
-  x = x if weight is None else x * _torch_ops.plain(weight)
-  return x if bias is None else x + _torch_ops.plain(bias)
+  x = x if weight is None else x * _ops.plain(weight)
+  return x if bias is None else x + _ops.plain(bias)
 
 
 def _kernel(weight: Any) -> jax.Array:
-  return _torch_ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
+  return _ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
 def _padding(padding: Sizes | str) -> _grouped.Padding:
@@ -112,7 +113,7 @@ def _batch_norm(
   else:
     scale = _affine(jax.lax.rsqrt(running_var + eps), weight)
     y = _affine(x - running_mean, scale, bias)
-  return _torch_ops.channels_first(y)
+  return _ops.channels_first(y)
 
 
 def train_batch_norm(
@@ -136,7 +137,7 @@ def train_batch_norm(
 def train_dropout(x: Any, key: jax.Array, rate: float, whole_channels: bool) -> Any:
   shape = (*x.shape[:2], *(1 for _ in x.shape[2:])) if whole_channels else x.shape
   mask = jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate or 1)
-  return _torch_ops.TABLE["mul"](x, other=mask)
+  return _ops.TABLE["mul"](x, other=mask)
 
 
 def _layer_norm(
@@ -148,7 +149,7 @@ def _layer_norm(
   **_: Any,
 ) -> Any:
   axes = tuple(range(-len(normalized_shape), 0))
-  y = _affine(_standardise(_torch_ops.plain(x), axes, eps), weight, bias)
+  y = _affine(_standardise(_ops.plain(x), axes, eps), weight, bias)
   return Image(channels_last(y)) if isinstance(x, Image) else y
 
 
@@ -158,7 +159,7 @@ def _group_norm(
   x, groups = channels_last(x), sizes.get("num_groups") or sizes["group"]
   split = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
   y = _standardise(split, (1, 3), eps).reshape(x.shape)
-  return _torch_ops.channels_first(_affine(y, weight, bias))
+  return _ops.channels_first(_affine(y, weight, bias))
 
 
 def _pool_padding(
@@ -285,7 +286,7 @@ def _leaky_relu(x: jax.Array, negative_slope: Any = 0.01) -> jax.Array:
 
 
 def _prelu(x: Any, weight: jax.Array) -> Any:
-  return _torch_ops.channels_first(_leaky_relu(channels_last(x), weight))
+  return _ops.channels_first(_leaky_relu(channels_last(x), weight))
 
 
 def _softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array:
@@ -327,11 +328,11 @@ _POOLS: dict[str, Operator] = {
 }
 _BY_KIND: dict[str, dict[str, Operator]] = {
   "conv": dict.fromkeys(("conv2d", "convolution"), _conv),
-  "dense": {name: _torch_ops.in_order(f) for name, f in _PRODUCTS.items()},
+  "dense": {name: _ops.in_order(f) for name, f in _PRODUCTS.items()},
   "norm": _NORMS,
   "pool": _POOLS,
   "activation": {
-    **{name: _torch_ops.pointwise(f) for name, f in _ACTIVATIONS.items()},
+    **{name: _ops.pointwise(f) for name, f in _ACTIVATIONS.items()},
     "prelu": _prelu,
   },
 }
@@ -340,5 +341,5 @@ TABLE: dict[str, Operator] = {
   **{name: f for table in _BY_KIND.values() for name, f in table.items()},
   **dict.fromkeys(DROPOUTS, lambda x, p, train: x),
   **dict.fromkeys(("upsample_bilinear2d", "upsample_nearest2d"), _resize),
-  "scaled_dot_product_attention": _torch_ops.in_order(_attention),
+  "scaled_dot_product_attention": _ops.in_order(_attention),
 }

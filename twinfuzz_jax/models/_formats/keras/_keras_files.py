@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models import _keras_2
+from twinfuzz_jax.models._formats.keras import _keras_2
 
 # Layers whose saved form is code, or names code to load.
 _CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer"}

@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from twinfuzz_jax.models import _torch_layers, _torch_ops
 from twinfuzz_jax.models._classifier import Layer
-from twinfuzz_jax.models._torch_graph import Graph, Node, Ref
+from twinfuzz_jax.models._formats.torch import _layers, _ops
+from twinfuzz_jax.models._formats.torch._graph import Graph, Node, Ref
 
-_PASSING = {*_torch_ops.COPIES, *_torch_ops.RESHAPES, *_torch_layers.DROPOUTS}
+_PASSING = {*_ops.COPIES, *_ops.RESHAPES, *_layers.DROPOUTS}
 
 
 class Table(NamedTuple):
@@ -19,7 +19,7 @@ class Table(NamedTuple):
 
 def activations(value: Any) -> Any:
   """A value with its units last."""
-  return value.array if isinstance(value, _torch_ops.Image) else value
+  return value.array if isinstance(value, _ops.Image) else value
 
 
 def build(graph: Graph, values: Mapping[str, Any], trainable: Collection[str]) -> Table:
@@ -32,8 +32,8 @@ def build(graph: Graph, values: Mapping[str, Any], trainable: Collection[str]) -
   def parameter(argument: Any, rank: int | None = None) -> tuple[str | None, bool]:
     """The parameter that an argument is a view of, and whether it is transposed."""
     name, transposed = getattr(argument, "name", ""), False
-    while name in makers and makers[name].op in {*_torch_ops.VIEWS, *_PASSING}:
-      transposed ^= makers[name].op in _torch_ops.TRANSPOSES
+    while name in makers and makers[name].op in {*_ops.VIEWS, *_PASSING}:
+      transposed ^= makers[name].op in _ops.TRANSPOSES
       name = makers[name].first.name
     key = graph.weights.get(name)
     fits = key in trainable and rank in (None, len(values[name].shape))
@@ -77,6 +77,6 @@ def _kind(node: Node, from_image: set[str], values: Mapping[str, Any]) -> str | 
     return "merge" if sum(name in from_image for name in node.reads) > 1 else None
   if node.op == "mean" and isinstance(node.first, Ref):
     dims = {dim % 4 for dim in node.inputs.get("dim") or ()}
-    spatial = isinstance(values[node.first.name], _torch_ops.Image) and dims == {2, 3}
+    spatial = isinstance(values[node.first.name], _ops.Image) and dims == {2, 3}
     return "pool" if spatial else None
-  return _torch_layers.KINDS.get(node.op)
+  return _layers.KINDS.get(node.op)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from twinfuzz_jax.models import _blocks
+from twinfuzz_jax.models._zoo import _blocks
 
 
 def patch_size(side: int) -> int:

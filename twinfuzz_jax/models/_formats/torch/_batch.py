@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _torch_ops
-from twinfuzz_jax.models._torch_graph import Graph, Node
+from twinfuzz_jax.models._formats.torch import _ops
+from twinfuzz_jax.models._formats.torch._graph import Graph, Node
 
 Shape = tuple[int, ...]
 _FILLS = ("full", "ones", "zeros")
@@ -38,7 +38,7 @@ def for_one_image(
     values: dict[str, Any] = {}
 
     def run(weights: Mapping[str, jax.Array]) -> None:
-      images = _torch_ops.Image(jnp.zeros((batch, *input_shape)))
+      images = _ops.Image(jnp.zeros((batch, *input_shape)))
       values.update(weights, **{graph.image: images})
       for node in graph.nodes:
         try:
@@ -113,7 +113,7 @@ class _Shrink:
       dims = range(len(before)) if dim is None else jax.tree.leaves(dim)
       return replace("squeeze", dim=[d for d in dims if before[d] == 1])
     if self.dynamic or node.op not in (
-      *_torch_ops.RESHAPES,
+      *_ops.RESHAPES,
       "expand",
       "repeat",
       *_FILLS,
@@ -126,7 +126,7 @@ class _Shrink:
       return Node(node.op, {**node.inputs, "size": shape}, node.outputs)
     source = node.first.name
     before, axis = self.exported[source].shape, self._axis(source, values)
-    if node.op in _torch_ops.RESHAPES:
+    if node.op in _ops.RESHAPES:
       if axis is not None:
         stride = self.steps.get(source, 1) * math.prod(before[axis + 1 :])
         self._divide(shape, stride, node.outputs[0])

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import linen, nnx, serialization
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models import _describe_code, _traced
 from twinfuzz_jax.models._classifier import Arrays
+from twinfuzz_jax.models._jaxpr import _describe_code, _traced
 
 # The usual names of a module's switch, with the value that means training.
 _SWITCHES = {

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _jax_internals as internals
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.models import _classifier, _fingerprint, _rewrite
+from twinfuzz_jax.models import _classifier, _fingerprint
 from twinfuzz_jax.models._classifier import Arrays, Layer, Outputs
+from twinfuzz_jax.models._jaxpr import _rewrite
 
 Records = list[tuple[Layer, jax.Array]]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from twinfuzz_jax.kernels._conv import _grouped
-from twinfuzz_jax.models import _blocks
+from twinfuzz_jax.models._zoo import _blocks
 
 MIN_SIDE = 75  # The published strides leave nothing of a smaller image.
 

@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models import _classifier, _describe_keras, _keras_files, _traced
+from twinfuzz_jax.models import _classifier
 from twinfuzz_jax.models._classifier import Arrays, Layer
+from twinfuzz_jax.models._formats.keras import _describe_keras, _keras_files
+from twinfuzz_jax.models._jaxpr import _traced
 
 Shape = tuple[int, ...]
 

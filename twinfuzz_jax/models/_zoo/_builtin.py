@@ -13,16 +13,9 @@ import numpy as np
 from flax import nnx
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import (
-  _blocks,
-  _classifier,
-  _inception,
-  _lenet,
-  _resnet,
-  _vgg,
-  _vit,
-)
+from twinfuzz_jax.models import _classifier
 from twinfuzz_jax.models._classifier import Arrays, Layer
+from twinfuzz_jax.models._zoo import _blocks, _inception, _lenet, _resnet, _vgg, _vit
 
 _RESNET50 = functools.partial(_resnet.ResNet, depths=(3, 4, 6, 3), width=256)
 # These draw their weights in one compiled program, with their own initialisers.

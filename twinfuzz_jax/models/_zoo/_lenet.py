@@ -5,7 +5,7 @@ import itertools
 import jax
 from flax import nnx
 
-from twinfuzz_jax.models import _blocks
+from twinfuzz_jax.models._zoo import _blocks
 
 _GLOROT = nnx.initializers.glorot_uniform()
 

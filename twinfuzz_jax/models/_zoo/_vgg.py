@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from twinfuzz_jax.kernels._conv import _grouped
-from twinfuzz_jax.models import _blocks
+from twinfuzz_jax.models._zoo import _blocks
 
 _FILTERS = (64, 128, 256, 512, 512)
 _HIDDEN = 4096

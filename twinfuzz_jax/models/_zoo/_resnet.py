@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from twinfuzz_jax.kernels._conv import _grouped
-from twinfuzz_jax.models import _blocks
+from twinfuzz_jax.models._zoo import _blocks
 
 
 def _centred(size: int) -> _grouped.Padding:

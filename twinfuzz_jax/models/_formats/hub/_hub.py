@@ -12,9 +12,16 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins
-from twinfuzz_jax.models import _builtin, _classifier, _hub_formats
+from twinfuzz_jax.models import _classifier
 from twinfuzz_jax.models._classifier import Arrays
-from twinfuzz_jax.models._hub_formats import CONFIG, PREPROCESSOR, Card, Files
+from twinfuzz_jax.models._formats.hub import _libraries
+from twinfuzz_jax.models._formats.hub._libraries import (
+  CONFIG,
+  PREPROCESSOR,
+  Card,
+  Files,
+)
+from twinfuzz_jax.models._zoo import _builtin
 
 WEIGHTS = "model.safetensors"
 _NAMES_IMAGENET = "google/vit-base-patch16-224"  # timm's files name no classes.
@@ -50,7 +57,7 @@ class Hub:
     files = json.loads(self.files)
     for name, contents in files.items():
       _files.write_json(folder / name, contents)
-    source = _hub_formats.identify(files)
+    source = _libraries.identify(files)
     tensors = {}
     for key, value in (params | state).items():
       array, name = np.asarray(value), source.tensor_name(key)
@@ -70,7 +77,7 @@ def _network(files: Files, where: object) -> tuple[Hub, Card]:
     files[CONFIG].pop("torch_dtype", None)
     files[CONFIG]["dtype"] = "float32"  # Else transformers rounds what we write.
   try:
-    builtin, card = _hub_formats.identify(files).read(files)
+    builtin, card = _libraries.identify(files).read(files)
     builtin.shapes()
     if not {len(card.mean), len(card.std)} <= {1, card.input_shape[2]}:
       raise ValueError("the mean and std do not match the channels")
@@ -87,7 +94,7 @@ def _network(files: Files, where: object) -> tuple[Hub, Card]:
 def described(network: Hub, card: Card) -> Hub:
   """The network for other classes or inputs, with files that say so."""
   files = json.loads(network.files)
-  source = _hub_formats.identify(files)
+  source = _libraries.identify(files)
   if source.read(files)[1] == card:
     return network
   source.write(files, card)
@@ -124,7 +131,7 @@ def _read_weights(path: pathlib.Path, network: Hub) -> tuple[Arrays, Arrays]:
   if not path.exists():
     raise _errors.InputError(_no_weights(path.parent))
   safetensors = _safetensors()
-  source = _hub_formats.identify(json.loads(network.files))
+  source = _libraries.identify(json.loads(network.files))
   params, state = network.builtin.shapes()
   names = {key: source.tensor_name(key) for key in params | state}
 
@@ -206,7 +213,7 @@ def _imagenet_names(online: bool) -> tuple[str, ...] | None:
     get = _download if online else hub.try_to_load_from_cache
     path = get(_NAMES_IMAGENET, CONFIG)
     if isinstance(path, str | pathlib.Path):
-      return _hub_formats.labels_of(_read_object(pathlib.Path(path)))
+      return _libraries.labels_of(_read_object(pathlib.Path(path)))
   except _errors.InputError:
     pass
   return None

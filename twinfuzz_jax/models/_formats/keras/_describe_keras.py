@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from twinfuzz_jax.models import _describe_code
+from twinfuzz_jax.models._jaxpr import _describe_code
 
 # Names are numbered anew each time a model is built. The rest only say how the first
 # weights were drawn, or how Keras itself would train them.

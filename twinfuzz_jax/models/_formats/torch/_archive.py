@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _torch_advice
+from twinfuzz_jax.models._formats.torch import _advice
 
 MAX_UNPACKED = 2**34  # Bytes.
 MAX_GRAPH = 2**28  # Bytes of JSON.
@@ -142,12 +142,12 @@ def read(file: pathlib.Path | IO[bytes], name: object) -> Archive:
     if min((m.header_offset for m in members.values()), default=0):
       raise ValueError("its index is missing")
     if "data.pkl" in members:
-      raise _torch_advice.not_exported(pathlib.Path(str(name)))
+      raise _advice.not_exported(pathlib.Path(str(name)))
     if _GRAPH not in members or _WEIGHTS not in members:
       raise _errors.InputError(
         f"{name} does not hold a graph with plain weights. Before 2.9, PyTorch "
         "pickled them, and an AOTInductor package holds compiled code. Export the "
-        f"model again with PyTorch 2.9 or later:{_torch_advice.EXPORT_LINES}"
+        f"model again with PyTorch 2.9 or later:{_advice.EXPORT_LINES}"
       )
     _check_size(sum(m.file_size for m in members.values()), MAX_UNPACKED, name)
     wanted = [m for m in (_GRAPH, _WEIGHTS, _CONSTANTS, *_STAMPS) if m in members]

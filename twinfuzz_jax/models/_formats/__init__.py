@@ -1,0 +1,1 @@
+"""The formats that models come in, and go back to."""

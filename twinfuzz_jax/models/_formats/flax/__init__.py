@@ -1,0 +1,1 @@
+"""Flax modules and plain JAX functions."""

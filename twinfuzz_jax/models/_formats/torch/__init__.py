@@ -1,0 +1,1 @@
+"""PyTorch models, through `torch.export`."""

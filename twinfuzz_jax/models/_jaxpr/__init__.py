@@ -1,0 +1,1 @@
+"""Traces a model, and rewrites its program to use the fast kernels."""
