@@ -11,7 +11,7 @@ from twinfuzz_jax import attacks, fuzzers, fuzzing, kernels, models, repair, tra
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.attacks import _names as attack_names
 from twinfuzz_jax.fuzzers import _names
-from twinfuzz_jax.fuzzing import _step
+from twinfuzz_jax.fuzzing._engine import _step
 from twinfuzz_jax.repair import _harden_step
 from twinfuzz_jax.training import _cyclegan_training, _steps
 

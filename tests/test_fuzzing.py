@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import InputError, data, fuzzers, fuzzing, kernels, models
-from twinfuzz_jax.fuzzing import _cases, _feedback, _stats, _step
+from twinfuzz_jax.fuzzing import _cases, _feedback, _stats
+from twinfuzz_jax.fuzzing._engine import _step
 
 BUDGET = kernels.Budget(0.1)
 TWINFUZZ = fuzzers.twinfuzz()

@@ -7,7 +7,7 @@ import pytest
 from commands import BRIEF, FEW, SMALL, outcome, results, snapshot, twinfuzz
 
 from twinfuzz_jax.cli import _flags
-from twinfuzz_jax.fuzzing import _seeds
+from twinfuzz_jax.fuzzing._engine import _seeds
 from twinfuzz_jax.pipeline import _grid, _keeping
 
 EXPERIMENTS = pathlib.Path(__file__).parents[1] / "experiments"

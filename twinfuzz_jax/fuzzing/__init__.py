@@ -3,9 +3,9 @@
 from twinfuzz_jax.fuzzing._ascent import ascend, direction
 from twinfuzz_jax.fuzzing._cases import Cases
 from twinfuzz_jax.fuzzing._contract import check_contract
+from twinfuzz_jax.fuzzing._engine._loop import Campaign
 from twinfuzz_jax.fuzzing._feedback import along_lineage, best_of_lineage, new_coverage
 from twinfuzz_jax.fuzzing._fuzz import Findings, fuzz
-from twinfuzz_jax.fuzzing._loop import Campaign
 from twinfuzz_jax.fuzzing._observation import Observation
 from twinfuzz_jax.fuzzing._options import Options
 from twinfuzz_jax.fuzzing._parts import (

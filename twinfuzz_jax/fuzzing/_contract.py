@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import data, evaluation, kernels, models, training
-from twinfuzz_jax.fuzzing import _cases, _loop, _options, _parts
+from twinfuzz_jax.fuzzing import _cases, _options, _parts
+from twinfuzz_jax.fuzzing._engine import _loop
 
 _SEEDS, _BATCH, _STEPS = 96, 32, 6
 _LOWERED = "jaxpr_to_mlir_module_duration"

@@ -6,7 +6,7 @@ import numpy as np
 
 from twinfuzz_jax import data, kernels, models
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _stats
-from twinfuzz_jax.fuzzing._loop import Campaign
+from twinfuzz_jax.fuzzing._engine._loop import Campaign
 
 
 class Findings(NamedTuple):

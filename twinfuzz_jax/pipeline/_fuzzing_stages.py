@@ -8,7 +8,8 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins, data, fuzzing
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.fuzzing import _crafted, _parts
+from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax.fuzzing._engine import _crafted
 from twinfuzz_jax.pipeline import _case_stages, _fingerprints, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
 from twinfuzz_jax.report import _gallery

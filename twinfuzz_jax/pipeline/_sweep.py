@@ -10,7 +10,7 @@ import jax
 
 from twinfuzz_jax import _errors, _files, _plugins, models
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.fuzzing import _crafted
+from twinfuzz_jax.fuzzing._engine import _crafted
 from twinfuzz_jax.pipeline import (
   _command,
   _facts,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import fuzzing, kernels
 from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.fuzzing import _step
+from twinfuzz_jax.fuzzing._engine import _step
 from twinfuzz_jax.fuzzing._observation import Context
 from twinfuzz_jax.kernels import _budget
 from twinfuzz_jax.repair._hardeners import Hardener

@@ -14,18 +14,9 @@ import numpy as np
 from twinfuzz_jax import _errors, data, kernels, models
 from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.attacks import _driver, _names
-from twinfuzz_jax.fuzzing import (
-  _cases,
-  _harvest,
-  _options,
-  _parts,
-  _queue,
-  _seeds,
-  _snapshot,
-  _stats,
-  _step,
-)
-from twinfuzz_jax.fuzzing._harvest import Batch
+from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _stats
+from twinfuzz_jax.fuzzing._engine import _harvest, _queue, _seeds, _step
+from twinfuzz_jax.fuzzing._engine._harvest import Batch
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 
 # The queue's capacity. Its last batch is kept for seeds, and children that do not fit

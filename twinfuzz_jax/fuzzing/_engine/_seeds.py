@@ -12,7 +12,8 @@ import numpy as np
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels
 from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.fuzzing import _cases, _crafted, _options, _parts, _snapshot, _step
+from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot
+from twinfuzz_jax.fuzzing._engine import _crafted, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.kernels import _losses
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax.fuzzing import _cases, _options, _seeds, _step
+from twinfuzz_jax.fuzzing import _cases, _options
+from twinfuzz_jax.fuzzing._engine import _seeds, _step
 
 # Why the host turns down a child that passed every filter.
 REPEAT, SEED_LIMIT, CASE_LIMIT = REFUSALS = "repeat", "cases_per_seed", "num_cases"
