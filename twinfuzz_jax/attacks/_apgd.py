@@ -10,7 +10,6 @@ import numpy as np
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.kernels import _budget
 
 DLR_CLASSES = 4  # With fewer, the targeted loss is a plain difference of logits.
 
@@ -105,7 +104,7 @@ def _search(
     noise = jax.random.uniform(key, image.shape, minval=-1.0)
   else:
     noise = jax.random.normal(key, image.shape)
-  reach = budget.eps / _budget.length(noise, budget.norm)
+  reach = budget.eps / kernels.length(noise, budget.norm)
   first, wrong = visit(kernels.mutate(image, noise, reach, image, budget))
   zero, size, never = jnp.int32(0), jnp.float32(2 * budget.eps), jnp.float32(-jnp.inf)
   x = first.image

@@ -9,7 +9,6 @@ import optax
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.kernels import _losses
 
 
 @functools.cache
@@ -52,7 +51,7 @@ def cw(
       short = confidence - kernels.margin(logits, label)
       wrong = _driver.is_error(logits, label) & (short <= 0)
       # Aiming past the margin that replay needs lets the iterates cross it.
-      hinge = jnp.maximum(short + 2 * _losses.slack(jax.lax.stop_gradient(logits)), 0)
+      hinge = jnp.maximum(short + 2 * kernels.slack(jax.lax.stop_gradient(logits)), 0)
       return squared + weight * hinge, (x, jnp.where(wrong, squared, jnp.inf))
 
     def descend(weight: jax.Array, best: Any) -> Any:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.kernels import _budget
 
 
 @functools.cache
@@ -45,7 +44,7 @@ def deepfool(
       def nearer(best: Any, rival: jax.Array) -> tuple[Any, None]:
         contrast = jax.nn.one_hot(rival, classes) - jax.nn.one_hot(label, classes)
         (normal,) = pull_back(contrast)
-        size = _budget.length(normal, "l2")
+        size = kernels.length(normal, "l2")
         gap = jnp.abs(logits[rival] - logits[label]) / size
         found = (gap, (gap + 1e-4) * normal / size)
         return jax.tree.map(

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax import _errors, data, kernels, models
 from twinfuzz_jax._runtime import _chunks, _progress, _resume
-from twinfuzz_jax.data import _arrays
-from twinfuzz_jax.kernels import _losses
 
 # A chunk costs as much as its slowest image, padding and all, so long attacks get
 # small ones.
@@ -70,7 +68,7 @@ class _Judged(NamedTuple):
 
 def is_error(logits: jax.Array, label: jax.Array) -> jax.Array:
   """Misclassified, by so much that the driver's own pass will agree."""
-  return kernels.margin(logits, label) > _losses.slack(logits)
+  return kernels.margin(logits, label) > kernels.slack(logits)
 
 
 def repeat(
@@ -102,7 +100,7 @@ def _attack_one(shared: Any, row: Any) -> _Judged:
   # A minimal attack knows no budget: past it, the attack has simply failed.
   clipped = (wanted > 1.001 * radius + 1e-5) & (not attack.minimal)
   moved = kernels.project(moved, image, kernels.Budget(radius, budget.norm))
-  prediction = _losses.top_class(classifier(moved))
+  prediction = kernels.top_class(classifier(moved))
   gradient = jax.grad(lambda x: kernels.log_odds(classifier(x), label))(image)
   usable = jnp.isfinite(gradient).all() & gradient.any()
   distance = kernels.distance(moved, image, budget.norm)
@@ -186,7 +184,7 @@ def run_with_warnings(
   chunk_size: int | None,
 ) -> tuple[Result, list[str]]:
   """As `run`, but returns its warnings, for a caller that keeps them."""
-  split = _arrays.from_arrays(images, labels)
+  split = data.from_arrays(images, labels)
   labels = split.require_labels()
   check_inputs(classifier, split.image_shape, labels)
   ids = np.asarray(np.arange(len(split)) if ids is None else ids, np.int32)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.kernels import _budget
 
 _LOSSES = {"cross_entropy": kernels.log_odds, "margin": kernels.margin}
 
@@ -49,13 +48,13 @@ def _ascent(
       gradient, margin = jax.grad(score, has_aux=True)(x)
       worst = jnp.where(margin > worst_margin, x, worst)
       if decay:
-        gradient = _budget.finite(gradient / jnp.abs(gradient).sum())
+        gradient = kernels.finite(gradient / jnp.abs(gradient).sum())
         gradient = momentum = decay * momentum + gradient
       direction = kernels.steepest(gradient, budget.norm)
       x = kernels.mutate(x, direction, step_size * budget.eps, image, budget)
       return x, momentum, worst, jnp.fmax(margin, worst_margin)
 
-    start = _budget.uniform_in_ball(key, image, budget) if random_start else image
+    start = kernels.uniform_in_ball(key, image, budget) if random_start else image
     carry = (start, jnp.zeros_like(image), image, jnp.zeros(()))
     last, _, worst, worst_margin = jax.lax.fori_loop(0, steps, step, carry)
     if not keep_errors:

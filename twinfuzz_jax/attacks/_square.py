@@ -10,7 +10,6 @@ import numpy as np
 
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.kernels import _budget
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -71,7 +70,7 @@ def _propose(
   mass = jnp.sqrt(jnp.square(offset * both).sum((0, 1)) + spare)
   patch = _unit(first * _dipole(rows, cols, side, draws[4] < 0.5)) * signs
   offset = jnp.where(both, 0, offset) + mass * _unit(patch + _unit(offset * first))
-  reach = budget.eps / (_budget.length(offset, "l2") + 1e-12)
+  reach = budget.eps / (kernels.length(offset, "l2") + 1e-12)
   return kernels.mutate(image, offset, reach, image, budget)
 
 

@@ -45,13 +45,12 @@ def _run(arguments: Sequence[str]) -> int:
   # JAX takes seconds to import, so only real work does.
   import jax
 
-  from twinfuzz_jax import kernels
+  from twinfuzz_jax import data, kernels
   from twinfuzz_jax.cli import _compiled, _watchdog
-  from twinfuzz_jax.data import _cache
   from twinfuzz_jax.pipeline import _command, _compare, _sweep
 
   kernels.use_all_cores()
-  _compiled.keep_in(_cache.root() / "compiled")
+  _compiled.keep_in(data.cache_root() / "compiled")
   with _watchdog.watching(lambda error: os._exit(_reported(error))):
     if command == "sweep":
       outcome = _sweep.execute(pathlib.Path(*operands), given, _flags.of_a_cell)

@@ -2,7 +2,12 @@
 
 from twinfuzz_jax._resize import Resize
 from twinfuzz_jax.data._arrays import from_arrays
+from twinfuzz_jax.data._cache import root as cache_root
+from twinfuzz_jax.data._classes import listed
+from twinfuzz_jax.data._classes import natural as natural_order
 from twinfuzz_jax.data._dataset import Dataset, Split
-from twinfuzz_jax.data._load import load
+from twinfuzz_jax.data._formats import holds_pictures
+from twinfuzz_jax.data._load import load, load_as_first_release
 
+# The other names above serve this project's own layers, and may change.
 __all__ = ["Dataset", "Resize", "Split", "from_arrays", "load"]

@@ -1,17 +1,22 @@
 """Clean, transfer and white-box accuracy, with intervals; and coverage."""
 
-from twinfuzz_jax.evaluation._accuracy import Accuracy, predict
+from twinfuzz_jax.evaluation._accuracy import Accuracy, paired_difference, predict
 from twinfuzz_jax.evaluation._coverage import Criterion, coverage, neuron_ranges
+from twinfuzz_jax.evaluation._coverage import blocks as coverage_blocks
 from twinfuzz_jax.evaluation._scores import (
   Scores,
   Suite,
   TransferSet,
+  accuracy_by_eps,
+  default_attack_size,
   evaluate,
   freeze,
   quick,
   standard,
+  transferred,
 )
 
+# The other names above serve this project's own layers, and may change.
 __all__ = [
   "Accuracy",
   "Criterion",

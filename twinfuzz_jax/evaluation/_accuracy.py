@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from twinfuzz_jax import data, models
+from twinfuzz_jax import data, kernels, models
 from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.kernels import _losses
 
 _Z = 1.959964  # The normal quantile of a 95% interval.
 
@@ -49,7 +48,7 @@ def paired_difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float
 
 def _predict_one(classifier: Any, image: jax.Array) -> jax.Array:
   with jax.default_matmul_precision("highest"):
-    return _losses.top_class(classifier(image))
+    return kernels.top_class(classifier(image))
 
 
 def predict(

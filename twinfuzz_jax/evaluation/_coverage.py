@@ -10,7 +10,6 @@ import numpy as np
 
 from twinfuzz_jax import _errors, data, kernels, models
 from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.models import _neurons
 
 _DEFAULTS = {"nc": 0.5, "kmnc": 1000, "nbc": None, "snac": None, "tknc": 3}
 _BLOCK_VALUES = 2**22
@@ -50,7 +49,7 @@ class Criterion:
   def empty(self, classifier: models.Classifier) -> np.ndarray:
     """The `[N, bits]` table before any input."""
     bits: Any = {"kmnc": self.parameter, "nbc": 2}.get(self.name, 1)
-    return np.zeros((sum(_neurons.widths(classifier)), bits), bool)
+    return np.zeros((sum(models.neuron_widths(classifier)), bits), bool)
 
   def bits(self, outputs: Sequence[jax.Array], ranges: Ranges | None) -> jax.Array:
     """`[B, N]`, from each layer's `[B, ...]` output; see `kernels.cover`."""
@@ -77,7 +76,9 @@ class Criterion:
 def _read(shared: Any, image: jax.Array) -> Any:
   classifier, criteria, ranges = shared
   with jax.default_matmul_precision("highest"):
-    outputs = _neurons.outputs(classifier, classifier.apply(image[None]).activations)
+    outputs = models.neuron_outputs(
+      classifier, classifier.apply(image[None]).activations
+    )
   return [c.bits(outputs, ranges)[0] for c in criteria] or kernels.neurons(outputs)[0]
 
 
@@ -90,7 +91,7 @@ def blocks(
 ) -> Iterator[Any]:
   """Block by block, the bits of each criterion; with none, the neurons' values."""
   classifier.check_shape(split.image_shape)
-  size = max(_BLOCK_VALUES // sum(_neurons.widths(classifier)), 64)
+  size = max(_BLOCK_VALUES // sum(models.neuron_widths(classifier)), 64)
   shared = (classifier, tuple(criteria), ranges)
   for start in range(0, len(split), size):
     part = split[start : start + size]

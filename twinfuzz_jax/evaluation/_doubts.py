@@ -6,9 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from twinfuzz_jax import data, models
-from twinfuzz_jax.attacks import _apgd
-from twinfuzz_jax.models import _probe
+from twinfuzz_jax import attacks, data, models
 
 _MASKED = 0.002  # The share of images that only Square may break.
 
@@ -16,13 +14,13 @@ _MASKED = 0.002  # The share of images that only Square may break.
 def _of_the_model(classifier: models.Classifier, images: np.ndarray) -> list[str]:
   first, second = (np.asarray(classifier(images)) for _ in range(2))
   found = []
-  if _probe.are_probabilities(first):
+  if models.are_probabilities(first):
     found.append(
       "Its outputs look like probabilities, which weakens attacks. Make it return "
       "logits."
     )
   program = jax.make_jaxpr(models.Classifier.__call__)(classifier, images)
-  if _probe.draws_numbers(program) or not np.allclose(first, second, 1e-4, 1e-4, True):
+  if models.draws_numbers(program) or not np.allclose(first, second, 1e-4, 1e-4, True):
     found.append(
       "It is random, and these attacks assume a fixed model, so the score may be too "
       "high. Score it with its randomness off."
@@ -54,7 +52,7 @@ def about(
         "overstates its robustness, and an attack made for it may lower the score "
         "further."
       )
-  if "apgd_t" in withstood and classifier.num_classes < _apgd.DLR_CLASSES:
+  if "apgd_t" in withstood and classifier.num_classes < attacks.DLR_CLASSES:
     found.append(
       f"It has {classifier.num_classes} classes, too few for the DLR loss, so targeted "
       "APGD ascended the margin instead."

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfuzz_jax import _errors, attacks, data, kernels, models
-from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.evaluation import _accuracy, _doubts
 from twinfuzz_jax.evaluation._accuracy import Accuracy
 
@@ -181,7 +180,7 @@ def evaluate(
   """
   suite = suite or quick()
   _check_names(suite.white_box)
-  _driver.check_inputs(classifier, test.image_shape, test.require_labels())
+  attacks.check_inputs(classifier, test.image_shape, test.require_labels())
   size = default_attack_size(classifier, suite) if attack_size is None else attack_size
   part = test.first(size)
   labels = part.require_labels()
@@ -194,7 +193,7 @@ def evaluate(
     withstood[attack.name] = exposed.copy()
     if len(rows):
       inputs = (classifier, part.take(rows), labels[rows], budget)
-      result, found = _driver.run_with_warnings(
+      result, found = attacks.run_with_warnings(
         attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size
       )
       warnings += found

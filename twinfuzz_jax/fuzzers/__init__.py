@@ -6,9 +6,11 @@ from twinfuzz_jax.fuzzers._controls import noise, none
 from twinfuzz_jax.fuzzers._deephunter import deephunter
 from twinfuzz_jax.fuzzers._deepxplore import deepxplore
 from twinfuzz_jax.fuzzers._dlfuzz import dlfuzz
+from twinfuzz_jax.fuzzers._names import named
 from twinfuzz_jax.fuzzers._robot import robot
 from twinfuzz_jax.fuzzers._twinfuzz import twinfuzz
 
+# The other names above serve this project's own layers, and may change.
 __all__ = [
   "adapt",
   "cagfuzz",

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import models
-from twinfuzz_jax.models import _neurons
 
 FEATURES, LIMIT = 29, 5.0
 _KINDS = ("norm", "pool", "conv", "dense", "activation", "merge", "other")
@@ -15,8 +14,11 @@ _KINDS = ("norm", "pool", "conv", "dense", "activation", "merge", "other")
 
 def fixed_features(model: models.Classifier) -> jax.Array:
   """`[N, 17]`: depth, weight and kind of each neuron but the softmax's."""
-  layers, count = _neurons.layers(model)[:-1], -model.num_classes
-  layer, weights = _neurons.layer_of(model)[:count], _neurons.incoming(model)[:count]
+  layers, count = models.neuron_layers(model)[:-1], -model.num_classes
+  layer, weights = (
+    models.layer_of_neurons(model)[:count],
+    models.incoming_weights(model)[:count],
+  )
   kind = np.array([_KINDS.index(each.kind) for each in layers])[layer]
   decile = 10 * jnp.argsort(jnp.argsort(-weights)) // len(layer)
   chosen = (4 * layer // len(layers), 4 + jnp.minimum(decile, 5), 10 + kind)

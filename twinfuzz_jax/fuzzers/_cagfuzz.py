@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from twinfuzz_jax import _errors, data, evaluation, fuzzing, kernels, models
+from twinfuzz_jax import _errors, data, evaluation, fuzzing, kernels, models, training
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
-from twinfuzz_jax.models import _neurons
-from twinfuzz_jax.training import _cyclegan, _cyclegan_training
 
 _CALIBRATION_IMAGES, _CALIBRATION_QUANTILE = 500, 0.99
 _NOISES, _LIKENESS = np.array([0, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3], "f"), 0.85
@@ -28,7 +26,7 @@ def _back(gan: Any, weights: Any, there: Any, noise: Any, key: Any, shape: Any) 
   )
 
 
-def tolerated_noise(gan: _cyclegan.CycleGAN, weights: Any, split: data.Split) -> Any:
+def tolerated_noise(gan: training.CycleGAN, weights: Any, split: data.Split) -> Any:
   """Digits shrug off ten times the noise that ruins a photograph."""
 
   def likeness(weights: Any, image: jax.Array) -> jax.Array:
@@ -81,8 +79,8 @@ def cagfuzz(
   _errors.check_number("top of cagfuzz", top, 1, whole=True)
   _errors.check_number("temperature of cagfuzz", temperature, 1e-6)
   _errors.check_number("noise of cagfuzz", noise or 0, 0)
-  gan = _cyclegan.CycleGAN(gan_width, gan_size)
-  recipe = _cyclegan_training.Recipe(gan_steps, gan_batch_size, gan_learning_rate)
+  gan = training.CycleGAN(gan_width, gan_size)
+  recipe = training.CycleGANRecipe(gan_steps, gan_batch_size, gan_learning_rate)
   given = (
     {}
     if features in models.ARCHITECTURES
@@ -95,7 +93,9 @@ def cagfuzz(
       image = image.mean(2, keepdims=True).repeat(channels, 2)
     image = jax.image.resize(image, (height, width, channels), "linear")
     return (
-      network.apply(image[None]).activations[_neurons.find(network, layer).name].ravel()
+      network.apply(image[None])
+      .activations[models.find_layer(network, layer).name]
+      .ravel()
     )
 
   def calibrated(network: models.Classifier, subject: Any, split: data.Split) -> Any:
@@ -119,7 +119,7 @@ def cagfuzz(
     if least is None:
       least = calibrated((made | given)["features"], subject, split)
     made["min_similarity"] = np.float32(least)
-    made["generators"] = weights = _cyclegan_training.train(gan, split, recipe, seed)
+    made["generators"] = weights = training.train_cyclegan(gan, split, recipe, seed)
     spread = tolerated_noise(gan, weights, split) if noise is None else noise
     return made | {"noise": np.float32(spread)}
 
@@ -127,7 +127,7 @@ def cagfuzz(
     _shared.neuron_count(subject)
     if given or layer:
       shape = (subject.input_shape, subject.class_names)
-      _neurons.find(
+      models.find_layer(
         given.get("features") or models.create(str(features), *shape), layer
       )
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, fuzzing, models
 from twinfuzz_jax.fuzzers import _shared
-from twinfuzz_jax.fuzzing import Observation, _feedback
-from twinfuzz_jax.models import _neurons
+from twinfuzz_jax.fuzzing import Observation
 
 STRATEGIES = ("often_covered", "rarely_covered", "large_weights", "near_threshold")
 
@@ -21,8 +20,8 @@ def select(
   """`[N]`: 1 for each neuron to raise, and -1 for each to lower."""
   counts, is_heavy = seen.run_state
   if strategy == "near_threshold":
-    kinds = np.array([layer.kind for layer in _neurons.layers(seen.model)])
-    spatial = kinds[_neurons.layer_of(seen.model)] != "dense"
+    kinds = np.array([layer.kind for layer in models.neuron_layers(seen.model)])
+    spatial = kinds[models.layer_of_neurons(seen.model)] != "dense"
     spatial[-seen.model.num_classes :] = False
     over = seen.neurons("layer") - threshold
     above, below = (
@@ -81,12 +80,14 @@ def dlfuzz(
 
   def merge(c: fuzzing.Children) -> fuzzing.Merged:
     (counts, is_heavy), active = c.run_state, c.measures & c.real[..., None]
-    _, new = _feedback.gains(counts[:, None] > 0, jnp.where(active, 0, -1), c.real)
+    _, new = fuzzing.coverage_gains(
+      counts[:, None] > 0, jnp.where(active, 0, -1), c.real
+    )
     queue = new / len(counts) > 0.01 / (c.seeds[:, None] + 1)
     return fuzzing.Merged(queue, None, (counts + active.sum((0, 1)), is_heavy))
 
   def init_run(model: models.Classifier, _: Any) -> Any:
-    weights = _neurons.incoming(model)
+    weights = models.incoming_weights(model)
     top = _shared.top_mask(weights, max(len(weights) // 10, 1))
     return jnp.zeros(len(weights)), (top > 0) & (weights > 0)
 

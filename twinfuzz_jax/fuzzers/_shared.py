@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, data, evaluation, fuzzing, models, training
-from twinfuzz_jax.models import _neurons
 
 CLASS_CHANGE = fuzzing.Filter(
   "class_change",
@@ -36,7 +35,7 @@ def leading_classes(logits: jax.Array, wanted: int | None) -> jax.Array:
 
 def neuron_count(model: models.Classifier) -> int:
   """Also the check that a model has neurons at all."""
-  return sum(_neurons.widths(model))
+  return sum(models.neuron_widths(model))
 
 
 def top_mask(scores: jax.Array, count: int) -> jax.Array:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors, kernels
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Observation, PyTree
-from twinfuzz_jax.kernels._conv import _trilinear
 
 _RULES = ("steepest", "raw", "rms")
 
@@ -19,7 +18,7 @@ def direction(objective: _parts.Objective, seen: Observation, rule: str) -> jax.
   def height(image: jax.Array) -> jax.Array:
     return _parts.one_number("An objective", objective(seen.replace(image=image)))
 
-  precision = _trilinear.BFLOAT16 if seen._context.bfloat16 else _trilinear.precision()
+  precision = kernels.BFLOAT16 if seen._context.bfloat16 else kernels.precision()
   with jax.default_matmul_precision(precision):
     gradient = jax.grad(height)(seen.image)
   if rule == "steepest":

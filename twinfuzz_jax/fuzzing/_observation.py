@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.kernels import _budget, _losses
-from twinfuzz_jax.models import _neurons
 
 PyTree = Any
 
@@ -110,7 +108,7 @@ class Observation:
   @property
   def prediction(self) -> jax.Array:
     """The subject's class."""
-    return _losses.top_class(self.subject_logits)
+    return kernels.top_class(self.subject_logits)
 
   @functools.cached_property
   def activations(self) -> dict[str, jax.Array]:
@@ -121,7 +119,7 @@ class Observation:
   @property
   def layer_outputs(self) -> list[jax.Array]:
     """The activations whose channels are neurons: each layer's, then the softmax."""
-    return _neurons.outputs(self.model, self.activations)
+    return models.neuron_outputs(self.model, self.activations)
 
   def neurons(self, scaling: str = "none") -> jax.Array:
     """`[N]`; see `kernels.neurons`."""
@@ -141,7 +139,7 @@ class Observation:
   @functools.cached_property
   def fol(self) -> jax.Array:
     """The L2 norm of `gradient`."""
-    return _budget.length(self.gradient, "l2")
+    return kernels.length(self.gradient, "l2")
 
   @functools.cached_property
   def ssim(self) -> jax.Array:
@@ -155,5 +153,5 @@ class Observation:
   @property
   def relative_distance(self) -> jax.Array:
     """The L2 distance from the origin, over the origin's own length."""
-    size = jnp.maximum(_budget.length(self.origin, "l2"), 1e-12)
+    size = jnp.maximum(kernels.length(self.origin, "l2"), 1e-12)
     return kernels.distance(self.image, self.origin, "l2") / size

@@ -8,14 +8,20 @@ from twinfuzz_jax._runtime._chunks import use_all_cores
 from twinfuzz_jax.kernels._budget import (
   Budget,
   distance,
+  finite,
+  length,
   mutate,
   project,
   steepest,
   to_bytes,
+  uniform_in_ball,
 )
-from twinfuzz_jax.kernels._conv._dense import conv
+from twinfuzz_jax.kernels._conv._dense import conv, explicit_padding
 from twinfuzz_jax.kernels._conv._fused import conv_relu_pool
+from twinfuzz_jax.kernels._conv._grouped import Padding, Pair, max_pool, sum_pool
+from twinfuzz_jax.kernels._conv._grouped import conv as grouped_conv
 from twinfuzz_jax.kernels._conv._native import kernel_path
+from twinfuzz_jax.kernels._conv._trilinear import BFLOAT16, precision
 from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc
 from twinfuzz_jax.kernels._losses import (
   cross_entropy,
@@ -24,9 +30,12 @@ from twinfuzz_jax.kernels._losses import (
   lib,
   log_odds,
   margin,
+  slack,
+  top_class,
 )
 from twinfuzz_jax.kernels._ssim import ssim
 
+# The other names above serve this project's own layers, and may change.
 __all__ = [
   "Budget",
   "conv",

@@ -10,10 +10,10 @@ from twinfuzz_jax import (
   _files,
   evaluation,
   kernels,
+  models,
+  store,
 )
-from twinfuzz_jax.models import _neurons
 from twinfuzz_jax.pipeline._job import Job, Stage
-from twinfuzz_jax.store import _cases, _workdir
 
 _EXPORT_BLOCK = 256
 
@@ -21,7 +21,7 @@ _EXPORT_BLOCK = 256
 def _coverage(job: Job, subject: str) -> dict[str, Any]:
   """Of the cases, beside that of their clean origins."""
   inputs, model, size = job.inputs, job.model(subject), job.settings.chunk_size
-  cases, ranges = _cases.read(job.path(_workdir.CASES), "origins"), None
+  cases, ranges = store.read_cases(job.path(store.CASES), "origins"), None
   if any(each.needs_ranges for each in inputs.criteria):
     ranges = evaluation.neuron_ranges(model, inputs.split("train"), chunk_size=size)
   seeds = inputs.stored_split(job.settings.seed_split)
@@ -41,14 +41,14 @@ def _coverage(job: Job, subject: str) -> dict[str, Any]:
 def _export(job: Job, subject: str) -> dict[str, Any]:
   """Saves, as `faults/CASE.png`, the faults that are still faults in 8 bits."""
   s, budget = job.settings, job.inputs.budget
-  cases = _files.read_arrays(job.path(_workdir.CASES))
+  cases = _files.read_arrays(job.path(store.CASES))
   seeds = job.inputs.stored_split(s.seed_split)
   bounded = job.workdir.stages["fuzz"].result["bounded"]
   labels = cases["labels"]
   faults = np.flatnonzero(cases["predictions"] != labels)
   old = cases["origin_predictions"][faults] != labels[faults]
   chosen, survived = faults[np.argsort(old, kind="stable")][: s.export_faults], 0
-  with _files.atomic(job.path(_workdir.PICTURES)) as folder:
+  with _files.atomic(job.path(store.PICTURES)) as folder:
     folder.mkdir()
     for start in range(0, len(chosen), _EXPORT_BLOCK):
       rows = chosen[start : start + _EXPORT_BLOCK]
@@ -75,12 +75,10 @@ def _export(job: Job, subject: str) -> dict[str, Any]:
 def add(job: Job, subject: str) -> None:
   inputs, s = job.inputs, job.settings
   if inputs.criteria:
-    _neurons.layers(inputs.model)
+    models.neuron_layers(inputs.model)
     run, key = functools.partial(_coverage, job, subject), job.facts.key("coverage")
     job.add(Stage("coverage", "Measuring coverage", key, run, [subject, "fuzz"]))
   if s.export_faults:
     run, key = functools.partial(_export, job, subject), job.facts.key("export_faults")
     after = [subject, "fuzz"]
-    job.add(
-      Stage("export", "Saving faults as PNG", key, run, after, [_workdir.PICTURES])
-    )
+    job.add(Stage("export", "Saving faults as PNG", key, run, after, [store.PICTURES]))

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, models, selection
+from twinfuzz_jax import _errors, models, selection, store
 from twinfuzz_jax.pipeline import _fingerprints
 from twinfuzz_jax.pipeline._job import Job
-from twinfuzz_jax.selection import _names
-from twinfuzz_jax.store import _cases, _ranking, _workdir
 
 
 def scored_split_error(source: object) -> _errors.InputError:
@@ -19,7 +17,7 @@ def scored_split_error(source: object) -> _errors.InputError:
   )
 
 
-def trainable(job: Job, cases: _cases.StoredCases) -> np.ndarray:
+def trainable(job: Job, cases: store.StoredCases) -> np.ndarray:
   """`[N]`: false for cases from the validation share. Refuses any from the test's."""
   inputs, scored = job.inputs, job.inputs.dataset.test
   if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
@@ -36,14 +34,14 @@ def trainable(job: Job, cases: _cases.StoredCases) -> np.ndarray:
 def key(job: Job) -> dict[str, Any]:
   """The selection's part of a stage's key. Checks the method and its settings too."""
   s = job.settings
-  if _ranking.is_ranking(s.select):
-    method: Any = _fingerprints.hashed(_ranking.read(s.select, 2**62).tolist())
+  if store.is_ranking(s.select):
+    method: Any = _fingerprints.hashed(store.read_ranking(s.select, 2**62).tolist())
     return {"select": method, "select_size": job.facts["select_size"]}
   train = job.inputs.dataset.train
   empty = selection.Pool(
     train[:0].with_labels(np.zeros(0)), job.inputs.model, train=train
   )
-  _names.check(s.select, s.method_args, empty)
+  selection.check_method(s.select, s.method_args, empty)
   if s.select != "random" and s.select_size is None:
     job.inputs.warnings.append("Without --select_size, --select takes every case.")
   method, settings = (
@@ -56,7 +54,7 @@ def key(job: Job) -> dict[str, Any]:
 
 
 def pool_of(
-  job: Job, cases: _cases.StoredCases, model: models.Classifier
+  job: Job, cases: store.StoredCases, model: models.Classifier
 ) -> selection.Pool:
   inputs, s, train = job.inputs, job.settings, job.inputs.stored_split("train")
   origins = cases.rows_in(train)
@@ -71,27 +69,27 @@ def pool_of(
   )
 
 
-def ranked(path: str, cases: _cases.StoredCases) -> np.ndarray:
+def ranked(path: str, cases: store.StoredCases) -> np.ndarray:
   """A ranking's order; if it lies where it was made, it must be of these cases."""
   file = pathlib.Path(path)
-  record = _workdir.Workdir.open(file.parent).stages.get("ranking")
-  ours = record and file.name == _workdir.RANKING
+  record = store.Workdir.open(file.parent).stages.get("ranking")
+  ours = record and file.name == store.RANKING
   if ours and record.result["sha256"] != cases.split.with_labels(None).fingerprint():  # type: ignore[union-attr]
     raise _errors.InputError(
       f"{path} ranks other inputs than {cases.path}. Give the --cases that it was "
       "made for."
     )
-  return _ranking.read(path, len(cases.split))
+  return store.read_ranking(path, len(cases.split))
 
 
-def rows(job: Job, cases: _cases.StoredCases, model: models.Classifier) -> np.ndarray:
+def rows(job: Job, cases: store.StoredCases, model: models.Classifier) -> np.ndarray:
   """The cases that `model` is to be trained on."""
   s, count = job.settings, len(cases.split)
   order, size = np.arange(count), s.select_size
-  if _ranking.is_ranking(s.select):
+  if store.is_ranking(s.select):
     order = ranked(s.select, cases)
   elif count and size is not None:
-    order = _names.named(s.select, s.method_args)(pool_of(job, cases, model)).order
+    order = selection.named(s.select, s.method_args)(pool_of(job, cases, model)).order
   order = order[trainable(job, cases)[order]]
   order = order[: round(size * count) if isinstance(size, float) else size]
   if count and not len(order):

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import special
 
 from twinfuzz_jax import data, evaluation, models
-from twinfuzz_jax.data import _classes
 
 _MULTIPLY_ADDS = 10**11  # For one look at a model: some seconds on a CPU.
 _SIGNIFICANCE = 0.05
@@ -43,7 +42,7 @@ class Comparison(NamedTuple):
 
   def __str__(self) -> str:
     pairs = [(a, b) for a, b in zip(self.present, self.other, strict=True) if a != b]
-    present, other = map(_classes.listed, zip(*pairs, strict=True))
+    present, other = map(data.listed, zip(*pairs, strict=True))
     return (
       f"Of {self.images} images that tell two orders of the classes apart, the model "
       f"gets {self.present_right} right as ({present}) and {self.other_right} as "
@@ -53,7 +52,7 @@ class Comparison(NamedTuple):
 
 def other_order(names: Sequence[str]) -> tuple[str, ...] | None:
   """The `sorted()` order or else the natural one, whichever is not the present one."""
-  orders = (tuple(sorted(names)), tuple(sorted(names, key=_classes.natural)))
+  orders = (tuple(sorted(names)), tuple(sorted(names, key=data.natural_order)))
   return next((order for order in orders if order != tuple(names)), None)
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from twinfuzz_jax import _errors, _files, _machine
+from twinfuzz_jax import _errors, _files, _machine, report, store
 from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import (
@@ -30,8 +30,6 @@ from twinfuzz_jax.pipeline import (
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.pipeline._job import GIVEN, UNFINISHED, Job, Stage
 from twinfuzz_jax.pipeline._scoring_stages import Scored
-from twinfuzz_jax.report import _page, _text
-from twinfuzz_jax.store import _workdir
 
 
 class Outcome(NamedTuple):
@@ -59,26 +57,26 @@ def new_folder() -> pathlib.Path:
 
 def check_free(folder: pathlib.Path, mark: str, *names: str) -> None:
   """Refuses a folder with these files or results, unless its results have `mark`."""
-  _workdir.Workdir.open(folder)
-  file, remedy = folder / _workdir.RESULTS, "Choose another --workdir."
-  if file.exists() and mark in _files.read_json(file, _workdir.FORMAT_VERSION, remedy):
+  store.Workdir.open(folder)
+  file, remedy = folder / store.RESULTS, "Choose another --workdir."
+  if file.exists() and mark in _files.read_json(file, store.FORMAT_VERSION, remedy):
     return
-  for name in (_workdir.MANIFEST, _workdir.RESULTS, *names):
+  for name in (store.MANIFEST, store.RESULTS, *names):
     if (folder / name).exists():
       raise _errors.InputError(f"{folder / name} belongs to something else. {remedy}")
 
 
 def _open(
   path: pathlib.Path, given: Mapping[str, Any]
-) -> tuple[_workdir.Workdir, _workdir.Workdir]:
+) -> tuple[store.Workdir, store.Workdir]:
   """The directory to write, and the one to branch from; by default itself."""
-  workdir = _workdir.Workdir.open(path)
+  workdir = store.Workdir.open(path)
   if "from" not in given:
     return workdir, workdir
-  source = _workdir.Workdir.open(pathlib.Path(given["from"]))
+  source = store.Workdir.open(pathlib.Path(given["from"]))
   if not source.commands:
     raise _errors.InputError(
-      f"--from={source.path} is not a work directory: it has no {_workdir.MANIFEST}."
+      f"--from={source.path} is not a work directory: it has no {store.MANIFEST}."
     )
   if source.path.resolve() == workdir.path.resolve():
     raise _errors.InputError("--from starts a new directory. Give another --workdir.")
@@ -109,7 +107,7 @@ def _run_stage(job: Job, stage: Stage) -> None:
     curves if job.settings.tensorboard else contextlib.nullcontext(),
   ):
     result = stage.run()
-  workdir.stages[stage.name] = _workdir.Record(
+  workdir.stages[stage.name] = store.Record(
     stage.key,
     [name for name in stage.after if name in workdir.stages],
     list(stage.outputs),
@@ -124,13 +122,13 @@ def _run_stage(job: Job, stage: Stage) -> None:
 
 def _report(job: Job) -> dict[str, Any]:
   results = _results.assemble(job)
-  _files.write_json(job.path(_workdir.RESULTS), results)
+  _files.write_json(job.path(store.RESULTS), results)
   pictures: list[Any] = []
   for name in (_fuzzing_stages.GALLERY, _ranking_stage.TOP):
     pictures.append(None)
     with contextlib.suppress(_errors.InputError):  # The page can do without them.
       pictures[-1] = _files.read_arrays(job.path(name))
-  _files.write_text(job.path(_workdir.REPORT), _page.render(results, *pictures))
+  _files.write_text(job.path(store.REPORT), report.render(results, *pictures))
   return results
 
 
@@ -149,13 +147,15 @@ def _describe(job: Job) -> None:
   log.info(
     "Classes, in order: %s%s", ", ".join(names[:12]), ", ..." * (len(names) > 12)
   )
-  log.info("Budget: %s", _text.budget(inputs.budget.norm, float(inputs.budget.eps)))
+  log.info(
+    "Budget: %s", report.describe_budget(inputs.budget.norm, float(inputs.budget.eps))
+  )
 
 
 def _make_plan(
   job: Job,
   command: str,
-  source: _workdir.Workdir,
+  source: store.Workdir,
   binding: set[str],
   visitor: Scored | None,
 ) -> list[dict[str, Any]]:
@@ -181,7 +181,7 @@ def _begin(
   job: Job,
   command: str,
   flags: _inherit.Sorted,
-  source: _workdir.Workdir,
+  source: store.Workdir,
   evaluations: list[dict[str, Any]],
 ) -> None:
   """Notes the command in its directory, and copies the stages that it reuses."""
@@ -191,11 +191,11 @@ def _begin(
     workdir.commands.append(typed)
   every = [*source.evaluations, *workdir.evaluations, *evaluations]
   workdir.evaluations = [e for i, e in enumerate(every) if e not in every[i + 1 :]]
-  workdir.claim([_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT])
+  workdir.claim([store.RESULTS, store.FLAGS, store.REPORT])
   lines = _settings.as_arguments(
     _results.config(job, _settings.Settings(flags.repeating))
   )
-  _files.write_text(job.path(_workdir.FLAGS), _flagfile.text_of(lines))
+  _files.write_text(job.path(store.FLAGS), _flagfile.text_of(lines))
   for name in job.finished:
     if name not in workdir.stages:
       workdir.copy_stage(source, name)
@@ -249,7 +249,7 @@ def _execute(command: str, given: Mapping[str, Any], folder: pathlib.Path) -> Ou
     if warning not in inputs.warnings:
       log.warning(warning)
   lines, passed = _gate.judge(gates, results["models"][gated]) if gated else ([], True)
-  summary = [_text.summary(results), *lines, f"Report: {job.path(_workdir.REPORT)}"]
+  summary = [report.summary(results), *lines, f"Report: {job.path(store.REPORT)}"]
   return Outcome("\n".join(summary), 0 if passed else _errors.GATE_FAILED)
 
 
@@ -262,7 +262,7 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
       return _execute(command, given, folder)
   except BaseException as error:
     stopped = isinstance(error, _keeping.Stopped) or _machine.explain(error)
-    if stopped and os.path.exists(path / _workdir.MANIFEST):
+    if stopped and os.path.exists(path / store.MANIFEST):
       error.add_note(
         f"The same command with --workdir={path} resumes from the last saved state."
       )

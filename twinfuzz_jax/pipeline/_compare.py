@@ -5,11 +5,9 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from twinfuzz_jax import _errors, _files
+from twinfuzz_jax import _errors, _files, report, store
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import _command, _results, _settings, _sweep
-from twinfuzz_jax.report import _comparison, _pooling, _runs
-from twinfuzz_jax.store import _tables, _workdir
 
 _PAGE, _MARKDOWN, _LATEX, _CSV = (f"compare.{x}" for x in ("html", "md", "tex", "csv"))
 _REMEDY = "Give work directories, a sweep's folder, or their results.json files."
@@ -19,18 +17,18 @@ _LAST = _results.RESOLVED
 
 def _is_finished(sweep: pathlib.Path, cell: str, commands: list[str]) -> bool:
   """A cell has results after each of its commands, but counts only after them all."""
-  file = sweep / cell / _workdir.RESULTS
+  file = sweep / cell / store.RESULTS
   if not file.exists() or (sweep / _sweep.FAILURE.format(cell)).exists():
     return False
-  done = _files.read_json(file, _workdir.FORMAT_VERSION, _REMEDY)["commands"]
+  done = _files.read_json(file, store.FORMAT_VERSION, _REMEDY)["commands"]
   return collections.Counter(commands) <= collections.Counter(c[0] for c in done)
 
 
-def read(path: pathlib.Path) -> Iterator[_runs.Run]:
-  file = path / _workdir.RESULTS if path.is_dir() else path
+def read(path: pathlib.Path) -> Iterator[report.Run]:
+  file = path / store.RESULTS if path.is_dir() else path
   if not file.exists():
     raise _errors.InputError(f"{file} does not exist. {_REMEDY}")
-  results = _files.read_json(file, _workdir.FORMAT_VERSION, _REMEDY)
+  results = _files.read_json(file, store.FORMAT_VERSION, _REMEDY)
   if "cells" in results:
     for name in results["cells"]:
       if _is_finished(file.parent, name, results["commands"]):
@@ -38,12 +36,12 @@ def read(path: pathlib.Path) -> Iterator[_runs.Run]:
       else:
         log.warning("The cell %s is left out: it is not finished.", name)
   elif "runs" in results:  # An earlier comparison keeps all that it read.
-    yield from (_runs.Run(**each) for each in results["runs"])
+    yield from (report.Run(**each) for each in results["runs"])
   else:
     if "contents" not in results:  # Release 0.1 kept them in its manifest alone.
-      results["contents"] = _results.contents(_workdir.Workdir.open(file.parent))
+      results["contents"] = _results.contents(store.Workdir.open(file.parent))
     try:
-      yield _runs.Run.of(str(path), results)
+      yield report.Run.of(str(path), results)
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{file} holds no run's results. {_REMEDY}") from error
 
@@ -58,27 +56,27 @@ def execute(paths: Sequence[str], given: Mapping[str, Any]) -> _command.Outcome:
     if name.partition(".")[0] not in _settings.FLAGS:
       raise _errors.unknown("flag in --by", name, _settings.FLAGS)
   order = sorted(_settings.FLAGS, key=lambda name: (name != "label", name in _LAST))
-  groups = _pooling.pool(runs, by, order, given.get("control"))
+  groups = report.pool(runs, by, order, given.get("control"))
 
   folder = pathlib.Path(given.get("workdir") or _command.new_folder())
-  plots = _comparison.plots(groups)
+  plots = report.comparison_plots(groups)
   _command.check_free(folder, "runs", _PAGE, _MARKDOWN, _LATEX, _CSV, "plots")
   results = {
-    "format_version": _workdir.FORMAT_VERSION,
+    "format_version": store.FORMAT_VERSION,
     "config": {"by": by, "control": given.get("control")},
     "versions": _results.versions(),
     "runs": [run._asdict() for run in runs],
   }
-  _files.write_json(folder / _workdir.RESULTS, results)
-  _files.write_text(folder / _PAGE, _comparison.page(groups, plots, runs))
-  _files.write_text(folder / _MARKDOWN, text := _comparison.markdown(groups))
-  _files.write_text(folder / _LATEX, _comparison.latex(groups))
+  _files.write_json(folder / store.RESULTS, results)
+  _files.write_text(folder / _PAGE, report.comparison_page(groups, plots, runs))
+  _files.write_text(folder / _MARKDOWN, text := report.comparison_markdown(groups))
+  _files.write_text(folder / _LATEX, report.comparison_latex(groups))
   with _files.atomic(folder / "plots") as partial:
     partial.mkdir()
-    for name, text_of_file in _comparison.files(plots).items():
+    for name, text_of_file in report.comparison_files(plots).items():
       _files.write_text(partial / name, text_of_file)
-  head, *rows = _comparison.records(groups)
-  with _tables.writer(folder / _CSV, head) as table:
+  head, *rows = report.comparison_records(groups)
+  with store.table_writer(folder / _CSV, head) as table:
     for row in rows:
-      table.writerow(_tables.as_text(x) if isinstance(x, str) else x for x in row)
+      table.writerow(store.as_text(x) if isinstance(x, str) else x for x in row)
   return _command.Outcome(f"{text}\nReport: {folder / _PAGE}", 0)

@@ -5,12 +5,11 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from twinfuzz_jax import models
+from twinfuzz_jax import models, training
 from twinfuzz_jax.pipeline import _values
 from twinfuzz_jax.pipeline._fingerprints import Fingerprints, hashed
 from twinfuzz_jax.pipeline._inputs import Inputs
 from twinfuzz_jax.pipeline._settings import FLAGS
-from twinfuzz_jax.training import _schedule
 
 # These matter only through the fingerprints of data and models. They are kept so
 # that a refusal can name the flag.
@@ -28,7 +27,7 @@ _RESOLVED: dict[str, Callable[[Inputs], Any]] = {
   "eps": lambda i: i.budget.eps,
   "learning_rate": lambda i: i.learning_rate,
   "attack_size": lambda i: i.attack_size,
-  "train_batch_size": lambda i: _schedule.batch_size_of(i.recipe(1)),
+  "train_batch_size": lambda i: training.batch_size_of(i.recipe(1)),
   "harden_learning_rate": lambda i: i.hardening_recipe.learning_rate,
   "attack_args": lambda i: {} if i.settings.attacks else i.settings.attack_args,
   "seed_cases": lambda i: i.settings.seed_cases and hashed(i.seed_cases.fingerprint()),

@@ -14,11 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _files, _plugins, attacks, models
+from twinfuzz_jax import _files, _plugins, attacks, models, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.models import _folder
 from twinfuzz_jax.pipeline._settings import Settings
-from twinfuzz_jax.store import _workdir
 
 
 def hashed(value: Any) -> dict[str, str]:
@@ -31,7 +29,7 @@ class Fingerprints:
   """For a directory, and the one that it branches from: by default itself."""
 
   def __init__(
-    self, settings: Settings, workdir: _workdir.Workdir, source: _workdir.Workdir
+    self, settings: Settings, workdir: store.Workdir, source: store.Workdir
   ) -> None:
     self._settings = settings
     self._earlier = workdir if workdir.commands else source
@@ -60,10 +58,10 @@ class Fingerprints:
 
   def model(self, model: models.Classifier, flag: str = "") -> dict[str, str]:
     """`flag` is "model" or "vulnerable", if the model is the directory's own."""
-    today = hashed(_folder.fingerprint(model))["sha256"]
+    today = hashed(models.fingerprint(model))["sha256"]
 
     def then() -> str:
-      old = hashed(_folder.first_release_fingerprint(model))["sha256"]
+      old = hashed(models.first_release_fingerprint(model))["sha256"]
       return old if old == today else self._under_another_jax(model, flag) or old
 
     return {"sha256": self._as_recorded(today, then)}
@@ -92,11 +90,11 @@ class Fingerprints:
     copy = earlier.stages.get(twin)
     if copy and not copy.result["trained"]:
       stored = _files.read_arrays(earlier.path / f"models/{twin}/weights.npz")
-      weights = _folder._flat(model)
+      weights = models.flat_weights(model)
       return stored.keys() == weights.keys() and all(
         np.array_equal(stored[name], weights[name]) for name in weights
       )
-    path, manifest = earlier.flags.get(flag, ""), earlier.path / _workdir.MANIFEST
+    path, manifest = earlier.flags.get(flag, ""), earlier.path / store.MANIFEST
     newer = os.path.exists(path) and os.path.getmtime(path) > manifest.stat().st_mtime
     if newer or path != getattr(self._settings, flag):
       return False

@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, _plugins, data, fuzzing
+from twinfuzz_jax import _errors, _files, _plugins, data, fuzzing, report, store
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.fuzzing import _parts
-from twinfuzz_jax.fuzzing._engine import _crafted
 from twinfuzz_jax.pipeline import _case_stages, _fingerprints, _training_stages
 from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
-from twinfuzz_jax.report import _gallery
-from twinfuzz_jax.store import _cases, _faults, _prepared, _workdir
 
 GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared"
 _METHOD = ("vulnerable", "fuzzer", "fuzzer_args")
@@ -56,7 +52,7 @@ def _try_plug_in(job: Job) -> None:
 
 def cases_file(number: int) -> str:
   """Where the cases of this round lie."""
-  return _workdir.CASES if number == 1 else f"cases{number}.npz"
+  return store.CASES if number == 1 else f"cases{number}.npz"
 
 
 def seed_of_round(seed: int, number: int) -> int:
@@ -86,7 +82,7 @@ def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
   """Runs a round's campaign into its file of cases; returns its statistics."""
   inputs, fuzzer, (split, starts) = job.inputs, job.inputs.fuzzer, _pool(job)
   seed = seed_of_round(job.settings.seed, number)
-  with _crafted.known_as(functools.partial(_crafting, job, subject, twin, seed)):
+  with fuzzing.known_as(functools.partial(_crafting, job, subject, twin, seed)):
     campaign = fuzzing.Campaign(
       fuzzer,
       job.model(subject),
@@ -96,13 +92,13 @@ def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
       vulnerable=job.model(twin) if twin == VULNERABLE else None,
       resistant=job.model(twin) if twin == RESISTANT else None,
       starts=starts,
-      prepared=_prepared.read(job.path(_PREPARED)) if fuzzer.prepare else None,
+      prepared=store.read_prepared(job.path(_PREPARED)) if fuzzer.prepare else None,
     )
   with _resume.loop("fuzzing") as slot:
     campaign.restore(slot.restore(campaign.state()))
     steps = iter(campaign)
     like = next(steps).arrays()
-    shards = _cases.Shards(job.unfinished / "cases", like, campaign.stats.cases)
+    shards = store.Shards(job.unfinished / "cases", like, campaign.stats.cases)
     for cases in steps:
       shards.append(cases.arrays())
       slot.offer(campaign.state)
@@ -116,9 +112,9 @@ def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
   with _progress.noting_warnings(warnings):
     stats = _find(job, subject, twin, 1)
   split, classes = inputs.stored_split(job.settings.seed_split), inputs.class_names
-  gallery = _gallery.Picker(split)
-  with _faults.writer(job.path(_workdir.FAULTS), classes, split.stored.names) as add:
-    for cases in _cases.blocks(job.path(_workdir.CASES)):
+  gallery = report.Picker(split)
+  with store.faults_writer(job.path(store.FAULTS), classes, split.stored.names) as add:
+    for cases in store.blocks_of_cases(job.path(store.CASES)):
       add(cases)
       gallery.add(cases)
   with _files.atomic(job.path(GALLERY)) as partial:
@@ -130,7 +126,7 @@ def _fuzz(job: Job, subject: str, twin: str) -> dict[str, Any]:
     "seed_attack": job.fingerprints.attacks(inputs.seed_attack),
     "bounded": fuzzer.bounded,
     "warnings": warnings,
-    "remedies": {name: f.remedy for name, f in _parts.filters_of(fuzzer).items()},
+    "remedies": {name: f.remedy for name, f in fuzzing.filters_of(fuzzer).items()},
   }
 
 
@@ -138,7 +134,7 @@ def _prepare(job: Job, subject: str) -> dict[str, Any]:
   assert job.inputs.fuzzer.prepare
   inputs = (job.model(subject), job.inputs.split("train"), job.settings.seed)
   prepared = job.inputs.fuzzer.prepare(*inputs)
-  _prepared.write(job.path(_PREPARED), prepared)
+  store.write_prepared(job.path(_PREPARED), prepared)
   return {
     k: float(v) for k, v in prepared.items() if isinstance(v, float | np.floating)
   }
@@ -174,7 +170,7 @@ def add_fuzzing(job: Job) -> None:
       job.facts.key(*_METHOD, "eps", "norm", "bfloat16", *pool, *_LIMITS, **own),
       functools.partial(_fuzz, job, subject, twin),
       [subject, twin, "prepare"],
-      [_workdir.CASES, _workdir.FAULTS, GALLERY],
+      [store.CASES, store.FAULTS, GALLERY],
     )
   )
   _case_stages.add(job, subject)

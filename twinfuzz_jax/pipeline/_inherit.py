@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from twinfuzz_jax import models
+from twinfuzz_jax import models, store
 from twinfuzz_jax.pipeline import _settings
 from twinfuzz_jax.pipeline._job import MODELS
-from twinfuzz_jax.store import _workdir
 
 Flags = dict[str, Any]
 
@@ -84,8 +83,8 @@ def _needs_no_data(s: _settings.Settings) -> bool:
 def sort(
   command: str,
   given: Mapping[str, Any],
-  workdir: _workdir.Workdir,
-  source: _workdir.Workdir,
+  workdir: store.Workdir,
+  source: store.Workdir,
 ) -> Sorted:
   given = dict(given)
   for name in given.keys() & {"model", "vulnerable"}:

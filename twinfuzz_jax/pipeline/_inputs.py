@@ -7,17 +7,12 @@ from twinfuzz_jax import (
   _errors,
   attacks,
   evaluation,
+  fuzzers,
   fuzzing,
   repair,
   training,
 )
-from twinfuzz_jax.attacks import _names as attack_names
-from twinfuzz_jax.evaluation import _scores
-from twinfuzz_jax.fuzzers import _names as fuzzer_names
-from twinfuzz_jax.fuzzing import _options
 from twinfuzz_jax.pipeline import _opened, _values
-from twinfuzz_jax.repair import _harden, _hardeners
-from twinfuzz_jax.training import _schedule
 
 
 class Inputs(_opened.Opened):
@@ -25,7 +20,7 @@ class Inputs(_opened.Opened):
 
   @property
   def learning_rate(self) -> float:
-    return _schedule.rate_of(self.recipe(1), self.model)
+    return training.rate_of(self.recipe(1), self.model)
 
   def recipe(self, epochs: int) -> training.Recipe:
     s = self.settings
@@ -41,7 +36,7 @@ class Inputs(_opened.Opened):
   @functools.cached_property
   def hardener(self) -> repair.Hardener:
     s = self.settings
-    return _hardeners.named(s.hardener, s.hardener_args, self.budget)
+    return repair.named_hardener(s.hardener, s.hardener_args, self.budget)
 
   @property
   def hardening_recipe(self) -> training.Recipe:
@@ -49,11 +44,11 @@ class Inputs(_opened.Opened):
     if (rate := self.settings.harden_learning_rate) is not None:
       recipe = dataclasses.replace(recipe, learning_rate=rate)
     images = len(self.stored_split("train"))
-    return _harden.with_defaults(recipe, self.hardener, self.model, images)
+    return repair.with_defaults(recipe, self.hardener, self.model, images)
 
   @functools.cached_property
   def fuzzer(self) -> fuzzing.Fuzzer:
-    return fuzzer_names.named(self.settings.fuzzer, self.settings.fuzzer_args)
+    return fuzzers.named(self.settings.fuzzer, self.settings.fuzzer_args)
 
   @functools.cached_property
   def criteria(self) -> list[evaluation.Criterion]:
@@ -67,7 +62,7 @@ class Inputs(_opened.Opened):
       raise _errors.InputError("Give --seed_cases or --seed_attack, not both.")
     names = self.fuzzer.seed_attack if s.seed_attack is None else s.seed_attack
     keywords = {} if s.attacks else s.attack_args
-    return () if s.seed_cases else attack_names.named(names, keywords)
+    return () if s.seed_cases else attacks.named(names, keywords)
 
   @functools.cached_property
   def options(self) -> fuzzing.Options:
@@ -77,17 +72,17 @@ class Inputs(_opened.Opened):
     given = {name: getattr(s, name) for name in names}
     options = fuzzing.Options(seed_attack=self.seed_attack, **given)
     images = len(getattr(self.dataset, s.seed_split))
-    return _options.with_defaults(options, self.fuzzer, self.model, images)
+    return fuzzing.with_defaults(options, self.fuzzer, self.model, images)
 
   @functools.cached_property
   def suite(self) -> evaluation.Suite:
     if not self.settings.attacks:
       quick = self.settings.suite == "quick"
       return evaluation.quick() if quick else evaluation.standard()
-    chosen = attack_names.named(self.settings.attacks, self.settings.attack_args)
+    chosen = attacks.named(self.settings.attacks, self.settings.attack_args)
     return evaluation.Suite(chosen, chosen)
 
   @property
   def attack_size(self) -> int:
-    default = _scores.default_attack_size(self.model, self.suite)
+    default = evaluation.default_attack_size(self.model, self.suite)
     return self.settings.attack_size or default

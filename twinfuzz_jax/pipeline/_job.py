@@ -5,11 +5,9 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from twinfuzz_jax import _plugins, models
-from twinfuzz_jax.models import _load as models_load
+from twinfuzz_jax import _plugins, models, store
 from twinfuzz_jax.pipeline import _facts, _fingerprints, _settings
 from twinfuzz_jax.pipeline._inputs import Inputs
-from twinfuzz_jax.store import _workdir
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
@@ -39,8 +37,8 @@ class Job:
   def __init__(
     self,
     inputs: Inputs,
-    workdir: _workdir.Workdir,
-    source: _workdir.Workdir,
+    workdir: store.Workdir,
+    source: store.Workdir,
     command: str,
   ) -> None:
     self.source = source  # That of --from, else the directory itself.
@@ -97,7 +95,7 @@ class Job:
   def save(self, name: str, model: models.Classifier, *, trained: bool = True) -> None:
     s = self.settings
     ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
-    sources = models_load.trained_on(ancestor)
+    sources = models.trained_on(ancestor)
     if trained:
       dataset = self.inputs.dataset
       sources.append(dataset.train.source)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from twinfuzz_jax import store
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.store import _checkpoint
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class _Slot(_resume.Slot):
     if self._folder not in self._keeper.inherited:
       return first
     self._keeper.inherited.remove(self._folder)
-    if not (saved := _checkpoint.read(self._folder)):
+    if not (saved := store.read_checkpoint(self._folder)):
       return first
     _progress.log.info("  resuming from a checkpoint")
     # An array that an earlier release did not save starts afresh.
@@ -60,7 +60,7 @@ class _Slot(_resume.Slot):
     if (stop or (due and affordable)) and jax.process_index() == 0:
       leaves = _flat(state() if callable(state) else state)
       arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
-      self._cost = time.monotonic() - now + _checkpoint.write(self._folder, arrays)
+      self._cost = time.monotonic() - now + store.write_checkpoint(self._folder, arrays)
       self._since = time.monotonic()
       self._spent += self._since - now
     if stop:

@@ -9,18 +9,15 @@ import numpy as np
 
 from twinfuzz_jax import (
   _errors,
+  attacks,
   data,
   evaluation,
   kernels,
   models,
+  store,
 )
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.attacks import _driver
-from twinfuzz_jax.data import _formats
-from twinfuzz_jax.data import _load as data_load
-from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _class_order, _settings
-from twinfuzz_jax.store import _cases
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
 _UNSETTLED = "that does not settle it, so give the true order with --class_names."
@@ -78,7 +75,7 @@ class Opened:
     """A trained model, with the preprocessing that `s` gives."""
     size = self.settings.image_size
     hint = (*size, 3)[:3] if size else None
-    if not _formats.holds_pictures(self.settings.dataset):
+    if not data.holds_pictures(self.settings.dataset):
       hint = self._arrays.train.image_shape
     return models.load(
       name,
@@ -95,10 +92,10 @@ class Opened:
   ) -> data.Dataset:
     s, size = self.settings, self.settings.image_size or []
     if self.cases_only:
-      bare = _cases.read(pathlib.Path(s.cases)).split.with_labels(None)
+      bare = store.read_cases(pathlib.Path(s.cases)).split.with_labels(None)
       return data.Dataset(bare, bare, ())
     resize = model.resize if model else data.Resize(s.resize or "crop")
-    if model and _formats.holds_pictures(s.dataset):
+    if model and data.holds_pictures(s.dataset):
       size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
     load = self._read_as_then if self._first_release and not s.labels else data.load
     return load(
@@ -118,7 +115,7 @@ class Opened:
 
   def _read_as_then(self, *names: Any, **settings: Any) -> data.Dataset:
     """The data as release 0.1 read it, which the finished stages were made from."""
-    then = data_load.load_as_first_release(*names, **settings)
+    then = data.load_as_first_release(*names, **settings)
     try:
       today = data.load(*names, **settings)
       pairs = ((then.train, today.train), (then.test, today.test))
@@ -147,7 +144,7 @@ class Opened:
   def dataset(self) -> data.Dataset:
     """As stored: without labels if it has none."""
     if self._opened and (
-      _formats.holds_pictures(self.settings.dataset)
+      data.holds_pictures(self.settings.dataset)
       or not is_numbered(self._opened.class_names)
     ):
       dataset = self._load_data(self._opened)
@@ -165,7 +162,7 @@ class Opened:
     """Another order of the data's classes, if the model shows that to be its own."""
     s = self.settings
     # A model that was trained here on folders 0 to 11 has those as its real names.
-    ours = dataset.class_names == model.class_names and models_load.trained_on(s.model)
+    ours = dataset.class_names == model.class_names and models.trained_on(s.model)
     if s.fine_tune or ours or not dataset.guessed_order:
       return None
     if not (found := _class_order.compare(model, dataset, s.chunk_size)):
@@ -305,25 +302,25 @@ class Opened:
       return kernels.Budget.default(self.dataset.train.image_shape)
     return kernels.Budget(self.settings.eps, self.settings.norm)
 
-  def read_cases(self, path: str | pathlib.Path, *needed: str) -> _cases.StoredCases:
-    cases = _cases.read(pathlib.Path(path), *needed)
+  def read_cases(self, path: str | pathlib.Path, *needed: str) -> store.StoredCases:
+    cases = store.read_cases(pathlib.Path(path), *needed)
     labels = np.zeros(0) if cases.split.labels is None else cases.split.labels
     # A black box is known only through the data.
     like = (self.dataset.train.image_shape, len(self.class_names))
     try:
-      _driver.check_like(*like, cases.split.image_shape, labels)
+      attacks.check_like(*like, cases.split.image_shape, labels)
     except _errors.InputError as error:
       raise _errors.InputError(f"{path} does not fit the model. {error}") from error
     return cases
 
   @functools.cached_property
-  def cases(self) -> _cases.StoredCases:
+  def cases(self) -> store.StoredCases:
     cases = self.read_cases(self.settings.cases, "labels")
     if cases.origin_hashes is not None and self.labelled:
       self._check_class_order(cases)
     return cases
 
-  def _check_class_order(self, cases: _cases.StoredCases) -> None:
+  def _check_class_order(self, cases: store.StoredCases) -> None:
     """A file of cases holds no class names, but its origins show their order."""
     for split in (self.dataset.train, self.dataset.test):
       rows = cases.rows_in(split)
@@ -335,5 +332,5 @@ class Opened:
         )
 
   @functools.cached_property
-  def seed_cases(self) -> _cases.StoredCases:
+  def seed_cases(self) -> store.StoredCases:
     return self.read_cases(self.settings.seed_cases, "origins")

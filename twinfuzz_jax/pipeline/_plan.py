@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection
 from typing import Any
 
-from twinfuzz_jax import _errors, _plugins, evaluation
+from twinfuzz_jax import _errors, _plugins, evaluation, store
 from twinfuzz_jax.pipeline import (
   _class_order,
   _facts,
@@ -25,7 +25,6 @@ from twinfuzz_jax.pipeline._job import (
   Job,
 )
 from twinfuzz_jax.pipeline._scoring_stages import Scored
-from twinfuzz_jax.store import _workdir
 
 
 def _directory_models(job: Job) -> list[Scored]:
@@ -72,7 +71,7 @@ def contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
   return _facts.differences(key, job.facts.shared_with(key, given))
 
 
-def keep_matching(job: Job, source: _workdir.Workdir, given: Collection[str]) -> bool:
+def keep_matching(job: Job, source: store.Workdir, given: Collection[str]) -> bool:
   """Forgets the stages of `source` that no longer hold; says whether there were any."""
   before = len(job.finished)
   for name, record in source.stages.items():
@@ -84,7 +83,7 @@ def keep_matching(job: Job, source: _workdir.Workdir, given: Collection[str]) ->
   return len(job.finished) < before
 
 
-def _scoring_as_it_is(job: Job, source: _workdir.Workdir, lost: list[str]) -> str:
+def _scoring_as_it_is(job: Job, source: store.Workdir, lost: list[str]) -> str:
   """How to score models that a branch would have to make again."""
   intact = [name for name in lost if not source.altered(name)]
   if not intact:
@@ -99,7 +98,7 @@ def _scoring_as_it_is(job: Job, source: _workdir.Workdir, lost: list[str]) -> st
   )
 
 
-def check_models_kept(job: Job, source: _workdir.Workdir) -> None:
+def check_models_kept(job: Job, source: store.Workdir) -> None:
   """`evaluate` trains nothing, so it must not lose a model by branching."""
   if lost := [name for name in MODELS if name in source.stages and not job.has(name)]:
     raise _errors.InputError(
@@ -139,7 +138,7 @@ def check(job: Job, given: Collection[str], *, trains: bool) -> None:
         f"{file} is missing or has changed since the stage `{name}` wrote it. Restore "
         f"it, or do without it. {_branching(job, [name], trains)}"
       )
-  outputs = [_workdir.RESULTS, _workdir.FLAGS, _workdir.REPORT]
+  outputs = [store.RESULTS, store.FLAGS, store.REPORT]
   outputs += [each for stage in job.planned.values() for each in stage.outputs]
   outputs += [each for record in job.finished.values() for each in record.outputs]
   workdir.check_free(outputs)

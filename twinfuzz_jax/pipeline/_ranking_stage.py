@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, _plugins, data, selection
+from twinfuzz_jax import _errors, _files, _plugins, data, selection, store
 from twinfuzz_jax.pipeline import (
   _class_order,
   _fingerprints,
@@ -14,8 +14,6 @@ from twinfuzz_jax.pipeline import (
   _training_stages,
 )
 from twinfuzz_jax.pipeline._job import Job, Stage
-from twinfuzz_jax.selection import _names
-from twinfuzz_jax.store import _cases, _ranking, _workdir
 
 TOP = "stages/top.npz"
 _SHOWN = 24
@@ -50,7 +48,7 @@ def _black_box(job: Job) -> selection.BlackBox:
   return selection.BlackBox(function, classes, max_queries=s.max_queries, file=file)
 
 
-def _sources(job: Job, cases: _cases.StoredCases) -> list[str] | None:
+def _sources(job: Job, cases: store.StoredCases) -> list[str] | None:
   """The files that the cases' origins came from, if the data set has files."""
   found = np.full(len(cases.split), "", object)
   for split in (job.inputs.dataset.train, job.inputs.dataset.test):
@@ -63,7 +61,7 @@ def _sources(job: Job, cases: _cases.StoredCases) -> list[str] | None:
 def _to_rank(job: Job, split: str | None) -> tuple[data.Split, list[str] | None]:
   """The inputs with any labels, and where each came from."""
   if split is None:
-    path = job.settings.cases if job.cases_given else job.path(_workdir.CASES)
+    path = job.settings.cases if job.cases_given else job.path(store.CASES)
     cases = job.inputs.read_cases(path)
     return cases.split, _sources(job, cases)
   inputs = job.inputs.stored_split(split)
@@ -88,12 +86,12 @@ def _rank(job: Job, split: str | None) -> dict[str, Any]:
     seed=s.seed,
     chunk_size=s.chunk_size,
   )
-  ranking = _names.named(s.method, s.method_args)(pool)
+  ranking = selection.named(s.method, s.method_args)(pool)
   order, predictions = ranking.order, pool.predict(ranked)
   names = (*inputs.class_names, "")  # -1 stands for logits that are not finite.
   texts = {"prediction": [names[each] for each in predictions]}
   texts |= {"source": sources} if sources else {}
-  _ranking.write(job.path(_workdir.RANKING), ranking, texts)
+  store.write_ranking(job.path(store.RANKING), ranking, texts)
 
   top = order[:_SHOWN]
   shown = {"rows": top, "images": ranked.take(top), "predictions": predictions[top]}
@@ -121,7 +119,7 @@ def _split_to_rank(job: Job) -> str:
   if "fuzz" in job.source.stages:
     raise _errors.InputError(
       f"With these settings, the cases of {job.source.path} no longer apply. To rank "
-      f"them all the same, add --cases={job.source.path / _workdir.CASES}."
+      f"them all the same, add --cases={job.source.path / store.CASES}."
     )
   split = _scoring_stages.split_name(job, [], "prioritize")
   advice = "Give the training images as --dataset, and these as --test_dataset."
@@ -147,7 +145,7 @@ def add_ranking(job: Job) -> None:
   like = (
     selection.BlackBox(len, len(inputs.class_names)) if s.black_box else inputs.model
   )
-  _names.check(
+  selection.check_method(
     s.method,
     s.method_args,
     selection.Pool(train[:0].with_labels(None), like, train=train),
@@ -180,4 +178,4 @@ def add_ranking(job: Job) -> None:
     del key["dataset"]
   after = [job.subject, *([] if cases else ["fuzz"])]
   run, title = functools.partial(_rank, job, split), f"Ranking by {s.method}"
-  job.add(Stage("ranking", title, key, run, after, [_workdir.RANKING, TOP]))
+  job.add(Stage("ranking", title, key, run, after, [store.RANKING, TOP]))

@@ -9,12 +9,10 @@ import jax
 import numpy as np
 
 import twinfuzz_jax
-from twinfuzz_jax import _sources, evaluation, kernels
-from twinfuzz_jax.evaluation import _accuracy
+from twinfuzz_jax import _sources, evaluation, kernels, store
 from twinfuzz_jax.pipeline import _fingerprints, _settings
 from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, HARDENED, MODELS, RETRAINED, Job
 from twinfuzz_jax.pipeline._scoring_stages import unpack
-from twinfuzz_jax.store import _workdir
 
 NO_TRANSFER = (
   "A lone model has no earlier model to freeze attacks on. Give one as --vulnerable."
@@ -61,7 +59,7 @@ def sizes(job: Job) -> dict[str, int]:
   return {"train": train, "validation": validation, "test": len(dataset.test)}
 
 
-def contents(workdir: _workdir.Workdir) -> str:
+def contents(workdir: store.Workdir) -> str:
   """A hash of the weights, data and plug-ins, which their names do not tell."""
   keys = [record.key for record in workdir.stages.values()]
   found = {name: key[name] for key in keys for name in _NAMING_CONTENTS if name in key}
@@ -129,7 +127,7 @@ def _gain(job: Job, latest: dict[str, dict[str, Any]]) -> Any:
     return None
 
   def difference(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
-    value, *interval = _accuracy.paired_difference(a, b)
+    value, *interval = evaluation.paired_difference(a, b)
     return {"difference": value, "interval": interval}
 
   return _each(difference, *(_outcomes(job, stages) for stages in pair))
@@ -172,7 +170,7 @@ def assemble(job: Job) -> dict[str, Any]:
       fuzz = fuzz | {name: records[stage].result}
   warnings = inputs.warnings + _warnings(records, scores)
   return {
-    "format_version": _workdir.FORMAT_VERSION,
+    "format_version": store.FORMAT_VERSION,
     "config": config(job, job.settings) | resolved,
     "versions": versions(),
     "commands": workdir.commands,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from twinfuzz_jax import _errors, data, repair
+from twinfuzz_jax import _errors, data, repair, store
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline import (
   _choosing,
@@ -13,7 +13,6 @@ from twinfuzz_jax.pipeline import (
 )
 from twinfuzz_jax.pipeline._job import RESISTANT, RETRAINED, Job
 from twinfuzz_jax.pipeline._training_stages import EXAMPLES
-from twinfuzz_jax.store import _ranking, _workdir
 
 OF_ROUNDS = ("rounds", *_settings.GATES)
 
@@ -56,7 +55,7 @@ def add_retraining(job: Job, name: str) -> None:
     key["cases"] = _fingerprints.hashed(inputs.cases.fingerprint()) if given else None
   if name == RETRAINED and given:
     _choosing.trainable(job, inputs.cases)
-    if _ranking.is_ranking(s.select):
+    if store.is_ranking(s.select):
       _choosing.ranked(s.select, inputs.cases)
     if inputs.cases.origin_hashes is None:
       inputs.warnings.append(
@@ -66,13 +65,13 @@ def add_retraining(job: Job, name: str) -> None:
   elif name == RETRAINED:
     check_own_cases(job)
     after.append("fuzz")
-    if _ranking.is_ranking(s.select) and "fuzz" in job.workdir.stages:
-      _choosing.ranked(s.select, inputs.read_cases(job.path(_workdir.CASES)))
+    if store.is_ranking(s.select) and "fuzz" in job.workdir.stages:
+      _choosing.ranked(s.select, inputs.read_cases(job.path(store.CASES)))
 
   def run() -> dict[str, Any]:
     if name != RETRAINED:
       return retrain(job, name, start, [])
-    found = inputs.cases if given else inputs.read_cases(job.path(_workdir.CASES))
+    found = inputs.cases if given else inputs.read_cases(job.path(store.CASES))
     chosen = found.split[_choosing.rows(job, found, job.model(start))]
     _progress.log.info("  on %d of %d cases", len(chosen), len(found.split))
     return retrain(job, name, start, [chosen])

@@ -3,25 +3,24 @@
 import functools
 import pathlib
 
-from twinfuzz_jax import _errors, _sources
+from twinfuzz_jax import _errors, _sources, store
 from twinfuzz_jax.pipeline._job import Job, Stage
-from twinfuzz_jax.store import _workdir
 
 
 @functools.lru_cache(maxsize=4096)
-def _opened(folder: pathlib.Path, version: tuple[int, int]) -> _workdir.Workdir:
+def _opened(folder: pathlib.Path, version: tuple[int, int]) -> store.Workdir:
   try:
-    return _workdir.Workdir.open(folder)
+    return store.Workdir.open(folder)
   except _errors.InputError:  # A damaged or newer one has nothing to give.
-    return _workdir.Workdir(folder)
+    return store.Workdir(folder)
 
 
-def maker(job: Job, stage: Stage) -> _workdir.Workdir | None:
+def maker(job: Job, stage: Stage) -> store.Workdir | None:
   """A directory under --reuse where this release made the stage from these inputs."""
   ours, root = job.workdir.stages, pathlib.Path(job.settings.reuse)
   after = [name for name in stage.after if name in ours]
   for depth in ("*", "*/*"):
-    for manifest in sorted(root.glob(f"{depth}/{_workdir.MANIFEST}")):
+    for manifest in sorted(root.glob(f"{depth}/{store.MANIFEST}")):
       status = manifest.stat()
       other = _opened(manifest.parent, (status.st_mtime_ns, status.st_size))
       record = other.stages.get(stage.name)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, data, evaluation, selection
+from twinfuzz_jax import _errors, _files, data, evaluation, selection, store
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline import (
   _choosing,
@@ -18,7 +18,6 @@ from twinfuzz_jax.pipeline import (
 )
 from twinfuzz_jax.pipeline._job import CONTROL, RETRAINED, VULNERABLE, Job, Stage
 from twinfuzz_jax.pipeline._training_stages import EXAMPLES
-from twinfuzz_jax.store import _cases, _ranking
 
 _QUANTILES = np.linspace(0, 1, 21)
 
@@ -28,7 +27,7 @@ def wanted(job: Job) -> bool:
   return asked and job.has("fuzz") and not job.cases_given
 
 
-def _found(job: Job, number: int) -> _cases.StoredCases:
+def _found(job: Job, number: int) -> store.StoredCases:
   return job.inputs.read_cases(job.path(_fuzzing_stages.cases_file(number)))
 
 
@@ -108,7 +107,7 @@ def add_rounds(job: Job) -> None:
   """Plans every round. One that follows a success is never run."""
   s, (start, tuning) = job.settings, _retraining_stages.prepare(job)
   _retraining_stages.check_own_cases(job)
-  if _ranking.is_ranking(s.select) and s.rounds > 1:
+  if store.is_ranking(s.select) and s.rounds > 1:
     raise _errors.InputError("Each round has new cases, so --select must be a method.")
   if not job.inputs.validation:
     raise _errors.InputError("Rounds are judged on validation images. Give more data.")

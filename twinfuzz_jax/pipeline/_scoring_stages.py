@@ -11,8 +11,6 @@ import numpy as np
 
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels, models
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.evaluation import _scores
-from twinfuzz_jax.models import _load as models_load
 from twinfuzz_jax.pipeline import _fingerprints
 from twinfuzz_jax.pipeline._job import GIVEN, MODELS, VULNERABLE, WITHOUT, Job, Stage
 
@@ -98,7 +96,9 @@ def _transfer(job: Job, scored: Scored, frozen_file: str) -> dict[str, Any]:
   labels = arrays.pop("labels")
   images = {name.removeprefix("images/"): each for name, each in arrays.items()}
   frozen = evaluation.TransferSet(images, labels, {})
-  right = _scores.transferred(_model_of(job, scored), frozen, job.settings.chunk_size)
+  right = evaluation.transferred(
+    _model_of(job, scored), frozen, job.settings.chunk_size
+  )
   return {name: pack(each) for name, each in right.items()}
 
 
@@ -108,7 +108,7 @@ def _by_eps(
   s, budget = job.settings, job.inputs.budget
   part = attacked[: max(len(attacked) // 4, 8)]
   budgets = [kernels.Budget(scale * budget.eps, budget.norm) for scale in _SCALES]
-  curve = _scores.accuracy_by_eps(
+  curve = evaluation.accuracy_by_eps(
     model, part, budgets, seed=s.seed, chunk_size=s.chunk_size
   )
   curve[_SCALES.index(1) :] &= standing[: len(part)]
@@ -156,7 +156,7 @@ def split_name(job: Job, scored: Sequence[Scored], command: str) -> str:
   """A lone split is scored whole only by models that never learnt from it here."""
   s, dataset = job.settings, job.inputs.dataset
   paths = [s.model, s.vulnerable, *(each.path for each in scored)]
-  learnt = {source for p in paths if p for source in models_load.trained_on(p)}
+  learnt = {source for p in paths if p for source in models.trained_on(p)}
   source, seen = dataset.test.source, dataset.test.source in learnt
   if dataset.whole is not None:  # Changed labels hold out another fifth.
     parts = {each for each in learnt if each.startswith(f"{source}:")}

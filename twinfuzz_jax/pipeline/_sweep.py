@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 
-from twinfuzz_jax import _errors, _files, _plugins, models
+from twinfuzz_jax import _errors, _files, _plugins, fuzzing, models, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.fuzzing._engine import _crafted
 from twinfuzz_jax.pipeline import (
   _command,
   _facts,
@@ -20,7 +19,6 @@ from twinfuzz_jax.pipeline import (
   _settings,
 )
 from twinfuzz_jax.pipeline._inputs import Inputs
-from twinfuzz_jax.store import _workdir
 
 FAILURE = "failures/{}.txt"
 _CELLS_PER_CLEARING = 16  # Compiled programs would otherwise pile up without bound.
@@ -98,7 +96,7 @@ def _run_cell(cell: _grid.Cell, root: pathlib.Path, reuse: str) -> tuple[int, st
 def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -> None:
   """Lists the cells, for `compare`. The shares of a job array take turns."""
   results = {
-    "format_version": _workdir.FORMAT_VERSION,
+    "format_version": store.FORMAT_VERSION,
     "config": {"sweep": str(file)},
     "commands": [command for command, _ in cells[0].commands],
     "versions": _results.versions(),
@@ -107,10 +105,10 @@ def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -
   root.mkdir(parents=True, exist_ok=True)
   with (root / ".lock").open("a") as lock:
     fcntl.flock(lock, fcntl.LOCK_EX)
-    _files.write_json(root / _workdir.RESULTS, results)
+    _files.write_json(root / store.RESULTS, results)
 
 
-@_crafted.sharing()
+@fuzzing.sharing()
 def execute(
   file: pathlib.Path, given: Mapping[str, Any], parse: _grid.Parse
 ) -> _command.Outcome:

@@ -4,22 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, data, training
+from twinfuzz_jax import _errors, _files, data, store, training
 from twinfuzz_jax.pipeline._job import (
   RESISTANT,
   VULNERABLE,
   Job,
   Stage,
 )
-from twinfuzz_jax.store import _cases
-from twinfuzz_jax.training import _loop
 
 RECIPE = ("learning_rate", "train_batch_size", "augment")
 EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 
 
 def _check_training(job: Job) -> None:
-  _loop.check_trainable(job.inputs.model)
+  training.check_trainable(job.inputs.model)
   job.inputs.recipe(1)
   labels = job.inputs.dataset.train.labels
   if labels is not None and len(present := np.unique(labels)) == 1:
@@ -86,7 +84,7 @@ def add_examples(job: Job) -> None:
 
 
 def training_data(job: Job, with_examples: bool) -> list[data.Split]:
-  examples = [_cases.read(job.path(_EXAMPLES_FILE)).split] if with_examples else []
+  examples = [store.read_cases(job.path(_EXAMPLES_FILE)).split] if with_examples else []
   return [job.inputs.split("train"), *examples]
 
 

@@ -1,9 +1,11 @@
 """Making a model stronger: retraining on cases, and hardening."""
 
-from twinfuzz_jax.repair._harden import Check, Hardened, harden
+from twinfuzz_jax.repair._harden import Check, Hardened, harden, with_defaults
 from twinfuzz_jax.repair._hardeners import Hardener, corpus, fast_fgsm, pgd, trades
+from twinfuzz_jax.repair._hardeners import named as named_hardener
 from twinfuzz_jax.repair._retrain import retrain
 
+# The other names above serve this project's own layers, and may change.
 __all__ = [
   "Check",
   "Hardened",

@@ -10,9 +10,7 @@ import numpy as np
 
 from twinfuzz_jax import _files, data, evaluation, kernels, models, training
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.evaluation import _scores
 from twinfuzz_jax.repair import _harden_step, _hardeners
-from twinfuzz_jax.training import _loop, _schedule, _steps
 
 EPOCHS, BATCH_SIZE = 35, 128
 _CHECKS = 8  # At most; and one an epoch, since each costs a costly model minutes.
@@ -49,7 +47,7 @@ class Hardened(NamedTuple):
 class Progress(NamedTuple):
   """The whole state of hardening, as arrays."""
 
-  training: _steps.State
+  training: training.State
   offsets: np.ndarray | None  # The corpus: a mutant per image, in units of eps.
   best: models.Classifier
   checks: np.ndarray  # [checks, 4]; NaN where still to come.
@@ -72,7 +70,7 @@ def with_defaults(
 
 
 def _sample(validation: data.Split, classifier: models.Classifier) -> data.Split:
-  return validation.first(_scores.default_attack_size(classifier, None))
+  return validation.first(evaluation.default_attack_size(classifier, None))
 
 
 def _chance(validation: data.Split) -> float:
@@ -104,7 +102,7 @@ def start(
   if hardener.restart is None:
     offsets = _files.scratch((len(train), *train.image_shape), np.float16)
   checks = np.full((_CHECKS, len(Check._fields)), np.nan)
-  return Progress(_steps.start(classifier), offsets, classifier, checks)
+  return Progress(training.start(classifier), offsets, classifier, checks)
 
 
 def states(
@@ -117,19 +115,19 @@ def states(
 ) -> Iterator[Progress]:
   """Hardens on from `progress`, yielding the whole state every few steps."""
   state, offsets, best, checks = progress
-  _loop.check_trainable(best, train, validation)
-  schedule = _schedule.Schedule(best, len(train), recipe)
+  training.check_trainable(best, train, validation)
+  schedule = training.Schedule(best, len(train), recipe)
   chunk_size = recipe.chunk_size or best.chunk_size
   sample = _sample(validation, best)
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
 
-  def advance(state: _steps.State, call: _schedule.Call) -> tuple[_steps.State, Any]:
+  def advance(state: training.State, call: training.Call) -> tuple[training.State, Any]:
     grown = np.minimum((call.numbers + 1) / max(hardener.ramp * schedule.total, 1), 1)
     eps = (hardener.overshoot * budget.eps * grown).astype(np.float32)
     state, loss, moved = _harden_step.steps(
       state,
       call,
-      *_loop.gather([train], call.rows),
+      *training.gather([train], call.rows),
       None if offsets is None else offsets[call.rows],
       kernels.Budget(eps, budget.norm),
       hardener=hardener,
@@ -142,7 +140,7 @@ def states(
     return state, loss
 
   names = ("hardening", "harden_learning_rate")
-  for state in _loop.follow(schedule, progress.training, advance, *names):
+  for state in training.follow(schedule, progress.training, advance, *names):
     slot, live = (
       min(recipe.epochs, _CHECKS) * state.done // schedule.total - 1,
       state.classifier,
@@ -164,7 +162,7 @@ def states(
 
 
 def finish(progress: Progress, validation: data.Split) -> Hardened:
-  best = _loop.on_device(progress.best)
+  best = training.on_device(progress.best)
   if not (checks := _made(progress.checks)):
     return Hardened(best, [], None, False)
   chance = _chance(_sample(validation, best))
@@ -194,11 +192,11 @@ def harden(
   recipe = with_defaults(recipe, hardener, classifier, len(train))
 
   def inputs() -> list[Any]:
-    return [budget, budget.norm, *_loop.inputs_of([train, validation], recipe)]
+    return [budget, budget.norm, *training.inputs_of([train, validation], recipe)]
 
   with _resume.loop("hardening", classifier, inputs=inputs) as slot:
     progress = slot.restore(start(classifier, train, hardener))
     for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020
-      milestone = _loop.ends_epoch(progress.training, len(train), recipe)
+      milestone = training.ends_epoch(progress.training, len(train), recipe)
       slot.offer(progress, milestone=milestone)
   return finish(progress, validation)

@@ -5,7 +5,6 @@ import heapq
 import numpy as np
 
 from twinfuzz_jax import _files, evaluation
-from twinfuzz_jax.evaluation import _coverage
 from twinfuzz_jax.selection._pool import Pool, Ranking
 
 
@@ -43,7 +42,9 @@ def coverage(
   if measure.needs_ranges and pool.inputs:
     ranges = evaluation.neuron_ranges(model, pool.require_train(), chunk_size=size)
   bits, done = _files.scratch((len(pool.inputs), len(covered)), np.int16), 0
-  for (block,) in _coverage.blocks(model, pool.inputs, [measure], ranges, size):
+  for (block,) in evaluation.coverage_blocks(
+    model, pool.inputs, [measure], ranges, size
+  ):
     bits[done : done + len(block)] = block
     done += len(block)
   return Ranking.of_order(greedy(bits, covered))

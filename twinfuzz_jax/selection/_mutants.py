@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, data, evaluation, models
+from twinfuzz_jax import _errors, data, evaluation, kernels, models
 from twinfuzz_jax._runtime import _chunks, _progress
-from twinfuzz_jax.kernels import _losses
 
 Weights = dict[str, np.ndarray]
 
@@ -80,7 +79,7 @@ def _classes_of(shared: Any, image: jax.Array) -> jax.Array:
   # As for the classes that these are compared with; rounding is no mutation.
   with jax.default_matmul_precision("highest"):
     logits = jax.vmap(lambda params: model.replace(params=params)(image))(stacked)
-  return _losses.top_class(logits)
+  return kernels.top_class(logits)
 
 
 def classes(

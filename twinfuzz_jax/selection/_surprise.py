@@ -9,9 +9,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from twinfuzz_jax import _errors
-from twinfuzz_jax.kernels import _losses
-from twinfuzz_jax.models import _neurons
+from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.selection._pool import Pool, Ranking, map_inputs
 
 _BLOCK_PAIRS = 2**22
@@ -24,14 +22,14 @@ Traces = tuple[np.ndarray, np.ndarray]  # Activations [N, D], and predicted clas
 def _reader(layer: str) -> Callable[[Any, jax.Array], Any]:
   def read(shared: Any, image: jax.Array) -> Any:
     outputs = shared[0].apply(image[None])
-    return outputs.activations[layer].ravel(), _losses.top_class(outputs.logits[0])
+    return outputs.activations[layer].ravel(), kernels.top_class(outputs.logits[0])
 
   return read
 
 
 def _traces(pool: Pool, layer: str | None) -> tuple[Traces, Traces]:
   """Those of the inputs, and of the training images."""
-  found, train = _neurons.find(pool.classifier, layer), pool.require_train()
+  found, train = models.find_layer(pool.classifier, layer), pool.require_train()
   if (
     count := math.prod(found.shape) * max(len(train), len(pool.inputs))
   ) > _MAX_VALUES:

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, data
-from twinfuzz_jax.fuzzing import _cases
+from twinfuzz_jax import _errors, _files, data, fuzzing
 
 _BLOCK = 4096
 
@@ -62,11 +61,13 @@ class Shards:
           shutil.copyfileobj(shard, member, 2**20)
 
 
-def blocks(path: pathlib.Path) -> Iterator[_cases.Cases]:
+def blocks(path: pathlib.Path) -> Iterator[fuzzing.Cases]:
   """One of our own files of cases, piece by piece; one empty piece if it has none."""
   arrays = _files.read_arrays(path)
   for start in range(0, max(len(arrays["labels"]), 1), _BLOCK):
-    yield _cases.from_arrays({k: a[start : start + _BLOCK] for k, a in arrays.items()})
+    yield fuzzing.cases_from_arrays(
+      {k: a[start : start + _BLOCK] for k, a in arrays.items()}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,7 @@ class StoredCases:
 
 def _hashes(split: data.Split) -> np.ndarray:
   blocks = np.array_split(np.arange(len(split)), len(split) // 256 + 1)
-  return np.concatenate([_cases.hashes(split.take(block)) for block in blocks])
+  return np.concatenate([fuzzing.image_hashes(split.take(block)) for block in blocks])
 
 
 def read(path: pathlib.Path, *needed: str) -> StoredCases:

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from twinfuzz_jax import _errors
-from twinfuzz_jax.models._zoo import _blocks, _builtin
+from twinfuzz_jax import _errors, models
 
 Weights = dict[str, jax.Array]
 
@@ -23,7 +22,7 @@ class _Block(nnx.Module):
   def __init__(
     self, sizes: tuple[int, int], *, up: bool, norm: bool = True, rngs: nnx.Rngs
   ) -> None:
-    self.conv, self.up = _blocks.Conv(*sizes, 4, stride=1 if up else 2, rngs=rngs), up
+    self.conv, self.up = models.Conv(*sizes, 4, stride=1 if up else 2, rngs=rngs), up
     self.scale = nnx.Param(jnp.ones(())) if norm else None
     self.bias = nnx.Param(jnp.zeros(())) if norm else None
 
@@ -48,7 +47,7 @@ class Generator(nnx.Module):
     ups = [(8 * width, 4 * width), (8 * width, 2 * width), (4 * width, width)]
     self.down = nnx.List(_Block(sizes, up=False, rngs=rngs) for sizes in downs)
     self.up = nnx.List(_Block(sizes, up=True, rngs=rngs) for sizes in ups)
-    self.last = _blocks.Conv(2 * width, channels, 4, rngs=rngs)
+    self.last = models.Conv(2 * width, channels, 4, rngs=rngs)
 
   def __call__(self, x: jax.Array) -> jax.Array:
     skips = [x := block(x) for block in self.down]
@@ -63,7 +62,7 @@ class Discriminator(nnx.Module):
     self.blocks = nnx.List(
       _Block(pair, up=False, norm=i > 0, rngs=rngs) for i, pair in enumerate(sizes)
     )
-    self.last = _blocks.Conv(16 * width, 1, 4, rngs=rngs)
+    self.last = models.Conv(16 * width, 1, 4, rngs=rngs)
 
   def __call__(self, x: jax.Array) -> jax.Array:
     for block in self.blocks:
@@ -89,15 +88,17 @@ class CycleGAN:
       _errors.check_number("gan_size", self.size, _MULTIPLE, 1024, whole=True)
 
   def init(self, kind: Any, channels: int, seed: int) -> Weights:
-    shapes = _builtin.arrays(_structure(kind, channels, self.width)[1], nnx.Param)
-    pair = (_builtin.draw(shapes, seed + i) for i in range(2))
+    shapes = models.nnx_arrays(_structure(kind, channels, self.width)[1], nnx.Param)
+    pair = (models.draw_weights(shapes, seed + i) for i in range(2))
     return jax.tree.map(lambda *both: jnp.stack(both), *pair)
 
   def run(
     self, kind: Any, weights: Weights, which: int, images: jax.Array
   ) -> jax.Array:
     own = {name: both[which] for name, both in weights.items()}
-    return _builtin.filled(*_structure(kind, images.shape[-1], self.width), own)(images)
+    return models.nnx_filled(*_structure(kind, images.shape[-1], self.width), own)(
+      images
+    )
 
   def inside(self, image: jax.Array) -> jax.Array:
     """An image as the networks take it: resized, padded, and in [-1, 1]."""

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, data, models
+from twinfuzz_jax import _errors, attacks, data, models
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.training import _schedule, _steps
 from twinfuzz_jax.training._schedule import Recipe
 
@@ -32,7 +31,7 @@ def check_trainable(classifier: models.Classifier, *splits: data.Split) -> None:
       "second model as --vulnerable."
     )
   for split in splits:
-    _driver.check_inputs(classifier, split.image_shape, split.require_labels())
+    attacks.check_inputs(classifier, split.image_shape, split.require_labels())
 
 
 def gather(

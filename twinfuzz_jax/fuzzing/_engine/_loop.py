@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, data, kernels, models
+from twinfuzz_jax import _errors, attacks, data, kernels, models
 from twinfuzz_jax._runtime import _chunks, _progress
-from twinfuzz_jax.attacks import _driver, _names
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _stats
 from twinfuzz_jax.fuzzing._engine import _harvest, _queue, _seeds, _step
 from twinfuzz_jax.fuzzing._engine._harvest import Batch
@@ -35,7 +34,7 @@ def _check(fuzzer: _parts.Fuzzer, context: Context, split: data.Split) -> None:
     )
   for model in filter(None, (context.subject, context.twin)):
     labels = np.zeros(0) if split.labels is None else split.labels
-    _driver.check_inputs(model, split.image_shape, labels)
+    attacks.check_inputs(model, split.image_shape, labels)
   fuzzer.check(context.subject)
   for name in fuzzer.scores.keys() & {*_cases.COLUMNS, "twin_predictions"}:
     raise _errors.InputError(f"A case already has {name!r}. Rename that score.")
@@ -91,7 +90,7 @@ class Campaign:
     began = time.perf_counter()
     chosen = fuzzer.seed_attack if options.seed_attack is None else options.seed_attack
     seed_attack = [
-      _names.named([a], {})[0] if isinstance(a, str) else a for a in chosen
+      attacks.named([a], {})[0] if isinstance(a, str) else a for a in chosen
     ]
     self._seeds = _seeds.Seeds(
       fuzzer, self._context, split, starts, seed_attack, options

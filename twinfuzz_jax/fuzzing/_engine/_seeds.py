@@ -11,11 +11,9 @@ import numpy as np
 
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels
 from twinfuzz_jax._runtime import _chunks, _progress
-from twinfuzz_jax.attacks import _driver
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot
 from twinfuzz_jax.fuzzing._engine import _crafted, _step
 from twinfuzz_jax.fuzzing._observation import Context, Observation
-from twinfuzz_jax.kernels import _losses
 
 MISCLASSIFIED = "correct_only"
 _BLOCK = 256
@@ -39,7 +37,7 @@ def _look_at(shared: tuple[_Filters, Context], row: Any) -> Any:
   (wanted, context), (image, origin, label) = shared, row
   with jax.default_matmul_precision("highest"):
     seen = Observation(image, origin, label, label, context)
-    seen = seen.replace(target=_losses.top_class(seen.logits))
+    seen = seen.replace(target=kernels.top_class(seen.logits))
     return seen.target, {each.name: _step.score(each, seen) for each in wanted.filters}
 
 
@@ -173,7 +171,7 @@ class Seeds:
     context, options = self._context, self._options
     inputs = (context.vulnerable or context.subject, origins, labels, context.budget)
     made = [
-      _driver.run_with_warnings(
+      attacks.run_with_warnings(
         attack,
         *inputs,
         seed=options.seed,

@@ -11,7 +11,6 @@ from twinfuzz_jax import _errors, kernels
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Context, Observation, PyTree
-from twinfuzz_jax.kernels import _losses
 
 # What a child must be besides past the fuzzer's own filters.
 UNMOVED = "unmoved"  # Its gradient was zero or not finite, or it is in a corner.
@@ -78,7 +77,7 @@ def make_child(
 
 def _is_decided(logits: jax.Array) -> jax.Array:
   gap = -kernels.margin(logits, logits.argmax())
-  return jnp.isfinite(logits).all() & (gap > _losses.slack(logits))
+  return jnp.isfinite(logits).all() & (gap > kernels.slack(logits))
 
 
 def _judge(fuzzer: _parts.Fuzzer, child: Observation, before: jax.Array) -> Any:
@@ -89,7 +88,7 @@ def _judge(fuzzer: _parts.Fuzzer, child: Observation, before: jax.Array) -> Any:
   if child._context.twin:
     decided &= _is_decided(child.vulnerable_logits)
     other = child.logits if child._context.resistant else child.vulnerable_logits
-    columns["twin_predictions"] = _losses.top_class(other)
+    columns["twin_predictions"] = kernels.top_class(other)
   filters = (*fuzzer.case_filters, *fuzzer.queue_filters)
   return {
     "image": child.image,

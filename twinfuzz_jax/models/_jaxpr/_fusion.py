@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from twinfuzz_jax import kernels
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.kernels._conv import _dense
 
 _MAX_WEIGHTS = 2**15  # Past the cache, the kernel's sparse derivatives are the slower.
 _CHANNELS_LAST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
@@ -28,10 +27,10 @@ _HALVING = {
 
 
 def block(
-  x: jax.Array, kernel: jax.Array, bias: jax.Array | None, padding: _dense.Padding
+  x: jax.Array, kernel: jax.Array, bias: jax.Array | None, padding: kernels.Padding
 ) -> jax.Array | None:
   """`kernels.conv_relu_pool`, if it can take these and is the faster."""
-  pads = _dense.explicit_padding(padding, x.shape[1:3], kernel.shape[:2])
+  pads = kernels.explicit_padding(padding, x.shape[1:3], kernel.shape[:2])
   fits = all(
     0 <= min(p) <= max(p) < k < n + sum(p)
     for n, p, k in zip(x.shape[1:3], pads, kernel.shape, strict=False)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from twinfuzz_jax import kernels
 from twinfuzz_jax._runtime import _jax_internals as internals
-from twinfuzz_jax.kernels._conv import _grouped
 from twinfuzz_jax.models._jaxpr import _fusion
 
 # Each computes an equation's result, or returns None to leave the equation as it is.
@@ -43,7 +43,7 @@ def _conv(
   with contextlib.ExitStack() as stack:
     if isinstance(precision, tuple):
       stack.enter_context(jax.default_matmul_precision(precision[0].name.lower()))
-    y = _grouped.conv(
+    y = kernels.grouped_conv(
       jnp.transpose(x, (n, h, w, c)),
       jnp.transpose(kernel, (*window, i, o)),
       strides=tuple(window_strides),
@@ -77,8 +77,8 @@ def _pool(
 
 FAST: Swaps = {
   "conv_general_dilated": _conv,
-  "reduce_window_max": functools.partial(_pool, _grouped.max_pool),
-  "reduce_window_sum": functools.partial(_pool, _grouped.sum_pool),
+  "reduce_window_max": functools.partial(_pool, kernels.max_pool),
+  "reduce_window_sum": functools.partial(_pool, kernels.sum_pool),
 }
 
 

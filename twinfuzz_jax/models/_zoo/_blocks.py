@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from twinfuzz_jax import _errors, kernels
-from twinfuzz_jax.kernels._conv._dense import Padding
+from twinfuzz_jax.kernels import Padding
 
 _HE = nnx.initializers.he_normal()
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax import kernels
 from twinfuzz_jax.models._zoo import _blocks
 
 MIN_SIDE = 75  # The published strides leave nothing of a smaller image.
@@ -119,8 +119,8 @@ class Pool(nnx.Module):
 
   def __call__(self, x: jax.Array) -> jax.Array:
     if self.stride == 1:
-      return _grouped.sum_pool(x, (3, 3), (1, 1), self.padding) / 9
-    return _grouped.max_pool(x, (3, 3), (2, 2), self.padding)
+      return kernels.sum_pool(x, (3, 3), (1, 1), self.padding) / 9
+    return kernels.max_pool(x, (3, 3), (2, 2), self.padding)
 
 
 class InceptionV3(nnx.Module):

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax import kernels
 from twinfuzz_jax.models._zoo import _blocks
 
 
-def _centred(size: int) -> _grouped.Padding:
+def _centred(size: int) -> kernels.Padding:
   """PyTorch's padding. At stride 2, "SAME" would shift pretrained kernels."""
   return ((size // 2, size // 2),) * 2
 
@@ -36,7 +36,7 @@ class BasicBlock(nnx.Module):
     filters: int,
     stride: int,
     rngs: nnx.Rngs,
-    padding: _grouped.Padding = _ONE_PIXEL,
+    padding: kernels.Padding = _ONE_PIXEL,
   ) -> None:
     self.first = _blocks.ConvNorm(
       channels, filters, 3, stride=stride, padding=padding, rngs=rngs
@@ -135,7 +135,7 @@ class ResNet(nnx.Module):
     else:
       x = run.record("conv", self.stem(x), self.stem)
     if not self.small:
-      x = run.record("pool", _grouped.max_pool(x, (3, 3), (2, 2), _ONE_PIXEL))
+      x = run.record("pool", kernels.max_pool(x, (3, 3), (2, 2), _ONE_PIXEL))
     for block in itertools.chain(*self.stages):
       x = block(x, run)
     if self.last is not None:

@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax import kernels
 from twinfuzz_jax.models._zoo import _blocks
 
 _FILTERS = (64, 128, 256, 512, 512)
@@ -48,7 +48,7 @@ class VGG(nnx.Module):
           x = conv.relu(x, run)
         else:
           x = run.record("conv", nnx.relu(conv(x)), conv)
-      x = run.record("pool", _grouped.max_pool(x, (2, 2), (2, 2), "SAME"))
+      x = run.record("pool", kernels.max_pool(x, (2, 2), (2, 2), "SAME"))
     x = jax.lax.collapse(x, 1)
     for i, dense in enumerate(self.hidden):
       if self.norms:

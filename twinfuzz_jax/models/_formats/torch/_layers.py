@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax import kernels
 from twinfuzz_jax.models._formats.torch import _ops
 from twinfuzz_jax.models._formats.torch._ops import Image, Operator, channels_last
 from twinfuzz_jax.models._jaxpr import _fusion
@@ -19,7 +19,7 @@ BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
 DROPOUTS = ("dropout", "feature_dropout")
 
 
-def _pair(sizes: Sizes) -> _grouped.Pair:
+def _pair(sizes: Sizes) -> kernels.Pair:
   return sizes[0], sizes[-1]
 
 
@@ -32,7 +32,7 @@ def _kernel(weight: Any) -> jax.Array:
   return _ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
-def _padding(padding: Sizes | str) -> _grouped.Padding:
+def _padding(padding: Sizes | str) -> kernels.Padding:
   return (
     padding.upper() if isinstance(padding, str) else [(p, p) for p in _pair(padding)]
   )
@@ -62,7 +62,7 @@ def _conv(
 ) -> Image:
   if transposed or len(x.shape) != 4:
     raise ValueError("only two-dimensional, untransposed convolutions are supported")
-  y = _grouped.conv(
+  y = kernels.grouped_conv(
     channels_last(x),
     _kernel(weight),
     strides=_pair(stride),
@@ -164,7 +164,7 @@ def _group_norm(
 
 def _pool_padding(
   size: Sizes, window: Sizes, strides: Sizes, padding: Sizes, ceil_mode: bool
-) -> list[_grouped.Pair]:
+) -> list[kernels.Pair]:
   pads = []
   for n, k, stride, pad in zip(size, window, strides, padding, strict=True):
     extra = -(n + 2 * pad - k) % stride if ceil_mode else 0
@@ -185,7 +185,7 @@ def _max_pool(
     raise ValueError("dilated pooling is not supported")
   window, strides = _pair(kernel_size), _pair(stride or kernel_size)
   pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
-  return Image(_grouped.max_pool(channels_last(x), window, strides, pads))
+  return Image(kernels.max_pool(channels_last(x), window, strides, pads))
 
 
 def _avg_pool(
@@ -201,7 +201,7 @@ def _avg_pool(
   if window == x.shape[2:] and not (any(padding) or divisor_override):
     return Image(channels_last(x).mean((1, 2), keepdims=True))
   pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
-  sums = _grouped.sum_pool(channels_last(x), window, strides, pads)
+  sums = kernels.sum_pool(channels_last(x), window, strides, pads)
   counts = []
   for axis, (n, (pad, _)) in enumerate(zip(x.shape[2:], pads, strict=True)):
     starts = np.arange(sums.shape[axis + 1]) * strides[axis] - pad
