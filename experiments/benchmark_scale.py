@@ -85,9 +85,9 @@ def profile(*arguments: object) -> dict:
 
 def long_run(workdir: str) -> dict:
   """The command itself for a minute, with its writing and its checkpoints."""
-  from twinfuzz_jax.pipeline import _keeping
+  from twinfuzz_jax.pipeline.engine import _checkpoints
 
-  offer, saving = _keeping._Slot.offer, []
+  offer, saving = _checkpoints._Slot.offer, []
 
   def timed(*arguments: object) -> None:
     began = time.perf_counter()
@@ -95,7 +95,7 @@ def long_run(workdir: str) -> dict:
     saving.append(time.perf_counter() - began)
 
   with tempfile.TemporaryDirectory() as folder:
-    _keeping._Slot.offer = timed
+    _checkpoints._Slot.offer = timed
     flags = (f"--from={workdir}", f"--workdir={folder}", "--seed_attack=none")
     assert cli.main(["fuzz", *flags, "--max_seconds=60", "--quiet"]) == 0
     stats = json.loads(pathlib.Path(folder, "results.json").read_text())["fuzz"]

@@ -14,7 +14,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from twinfuzz_jax import evaluation
-from twinfuzz_jax.pipeline import _compare, _results, _settings
+from twinfuzz_jax.pipeline import _results
+from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline.sweeps import _compare
 from twinfuzz_jax.report import _runs
 from twinfuzz_jax.report._runs import Run
 

@@ -66,7 +66,9 @@ def outcome(workdir):
 
 def launch(*arguments, devices=2):
   """Starts a command as a process that saves after every epoch."""
-  eager = "from twinfuzz_jax.pipeline import _keeping as k; k._WORK_PER_SAVE = 0"
+  eager = (
+    "from twinfuzz_jax.pipeline.engine import _checkpoints as k; k._WORK_PER_SAVE = 0"
+  )
   code = f"{eager}; import sys; from twinfuzz_jax import cli; sys.exit(cli.main())"
   env = os.environ | {
     "JAX_NUM_CPU_DEVICES": str(devices),

@@ -12,7 +12,7 @@ from commands import SMALL, snapshot, twinfuzz
 
 from twinfuzz_jax import _files
 from twinfuzz_jax.cli import _flags
-from twinfuzz_jax.pipeline import _flagfile, _settings
+from twinfuzz_jax.pipeline.settings import _flagfile, _settings
 
 
 def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):

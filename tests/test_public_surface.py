@@ -12,7 +12,7 @@ import pkgutil
 
 import twinfuzz_jax
 from twinfuzz_jax import models
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline.settings import _settings
 
 PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
 

@@ -24,7 +24,7 @@ from commands import (
 from twinfuzz_jax import fuzzing, kernels
 from twinfuzz_jax.fuzzers import _names
 from twinfuzz_jax.fuzzing import _cases
-from twinfuzz_jax.pipeline import _keeping
+from twinfuzz_jax.pipeline.engine import _checkpoints
 from twinfuzz_jax.store import _checkpoint
 
 
@@ -37,28 +37,28 @@ def unbroken(tmp_path_factory):
 
 def interrupt(monkeypatch, action, every):
   """Calls `action` just before each so many offers of a loop's state."""
-  offer, count = _keeping._Slot.offer, iter(range(1, 10**6))
+  offer, count = _checkpoints._Slot.offer, iter(range(1, 10**6))
 
   def counted(*arguments, **keywords):
     if next(count) % every == 0:
       action()
     offer(*arguments, **keywords)
 
-  monkeypatch.setattr(_keeping._Slot, "offer", counted)
+  monkeypatch.setattr(_checkpoints._Slot, "offer", counted)
 
 
 def test_a_run_that_is_stopped_in_every_stage_ends_with_the_same_bits(
   unbroken, tmp_path, monkeypatch
 ):
   # Each loop is stopped once, after its first step.
-  restore, fresh = _keeping._Slot.restore, []
+  restore, fresh = _checkpoints._Slot.restore, []
 
   def noted(slot, first):
     restored = restore(slot, first)
     fresh.append(restored is first)
     return restored
 
-  monkeypatch.setattr(_keeping._Slot, "restore", noted)
+  monkeypatch.setattr(_checkpoints._Slot, "restore", noted)
   interrupt(monkeypatch, lambda: fresh[-1] and signal.raise_signal(signal.SIGTERM), 1)
   # Twins, two attacks for examples, fuzzing, three more models; a freeze, an attack.
   for _ in range(10):
@@ -78,8 +78,8 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_only_the_latest_steps(
     raise OSError(errno.ENOSPC, "No space left on device")
 
   flags = ("fuzz", f"--from={unbroken}", "--num_cases=601", f"--workdir={tmp_path}/a")
-  monkeypatch.setattr(_keeping, "_EVERY_SECONDS", 0)
-  monkeypatch.setattr(_keeping, "_WORK_PER_SAVE", 0)
+  monkeypatch.setattr(_checkpoints, "_EVERY_SECONDS", 0)
+  monkeypatch.setattr(_checkpoints, "_WORK_PER_SAVE", 0)
   interrupt(monkeypatch, fill, 3)
   assert "The disk is full" in twinfuzz(*flags, code=2).err
   monkeypatch.undo()
@@ -102,7 +102,7 @@ def test_running_out_of_memory_names_the_flag_and_lowering_it_resumes(
     raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating")
 
   flags = ("train", *SMALL, *BRIEF, f"--workdir={tmp_path}")
-  monkeypatch.setattr(_keeping, "_WORK_PER_SAVE", 0)
+  monkeypatch.setattr(_checkpoints, "_WORK_PER_SAVE", 0)
   interrupt(monkeypatch, exhaust, 2)
   assert "lower --chunk_size" in twinfuzz(*flags, code=2).err
   monkeypatch.undo()

@@ -8,7 +8,8 @@ from commands import BRIEF, FEW, SMALL, outcome, results, snapshot, twinfuzz
 
 from twinfuzz_jax.cli import _flags
 from twinfuzz_jax.fuzzing._engine import _seeds
-from twinfuzz_jax.pipeline import _grid, _keeping
+from twinfuzz_jax.pipeline.engine import _checkpoints
+from twinfuzz_jax.pipeline.sweeps import _grid
 
 EXPERIMENTS = pathlib.Path(__file__).parents[1] / "experiments"
 GRID = """
@@ -100,14 +101,14 @@ def test_a_dry_run_shows_shared_stages_mistakes_and_missing_inputs(tmp_path):
 def test_a_sweep_shares_stages_passes_a_failure_and_resumes(tmp_path, monkeypatch):
   out = tmp_path / "out"
   flags = ("sweep", write(tmp_path, GRID), f"--workdir={out}")
-  offer = _keeping._Slot.offer
+  offer = _checkpoints._Slot.offer
 
   def stop_in_the_last_cell(*arguments, **keywords):
     if any(out.glob("*fgsm")):
       signal.raise_signal(signal.SIGTERM)
     offer(*arguments, **keywords)
 
-  monkeypatch.setattr(_keeping._Slot, "offer", stop_in_the_last_cell)
+  monkeypatch.setattr(_checkpoints._Slot, "offer", stop_in_the_last_cell)
   assert twinfuzz(*flags, code=143).err.count("Training the vulnerable") == 1
   monkeypatch.undo()
   before = snapshot(out / "fuzzer=none/models")

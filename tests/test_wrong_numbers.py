@@ -15,7 +15,7 @@ from commands import results, twinfuzz
 from twinfuzz_jax import InputError, attacks, kernels, models, training
 from twinfuzz_jax._runtime import _chunks, _resume
 from twinfuzz_jax.attacks import _names
-from twinfuzz_jax.pipeline import _fuzzing_stages
+from twinfuzz_jax.pipeline.stages import _fuzzing
 from twinfuzz_jax.selection import _mutants
 
 LEAVES = ["Leaf_Blight", "Leaf_Curl", "Leaf_healthy", "Leaf_Spot"]
@@ -246,8 +246,8 @@ def test_trainings_from_one_start_keep_separate_checkpoints(sample):
 
 def test_no_round_shares_its_random_numbers_with_another_seed():
   pairs = [(seed, number) for seed in range(20) for number in range(1, 20)]
-  assert len({_fuzzing_stages.seed_of_round(*pair) for pair in pairs}) == len(pairs)
-  assert _fuzzing_stages.seed_of_round(7, 1) == 7
+  assert len({_fuzzing.seed_of_round(*pair) for pair in pairs}) == len(pairs)
+  assert _fuzzing.seed_of_round(7, 1) == 7
 
 
 @pytest.mark.parametrize("kernel", [kernels.ssim, kernels.distance])

@@ -7,8 +7,8 @@ from typing import Any
 from absl import flags
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline import _flagfile, _settings, _values
-from twinfuzz_jax.pipeline._settings import COMMANDS, FLAGS, OPERANDS
+from twinfuzz_jax.pipeline.settings import _flagfile, _settings, _values
+from twinfuzz_jax.pipeline.settings._settings import COMMANDS, FLAGS, OPERANDS
 
 
 def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

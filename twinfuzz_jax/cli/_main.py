@@ -12,7 +12,7 @@ from twinfuzz_jax import _errors
 from twinfuzz_jax._errors import GATE_FAILED, MISTAKE
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.cli import _flags, _streams
-from twinfuzz_jax.pipeline import _settings
+from twinfuzz_jax.pipeline.settings import _settings
 
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 
@@ -47,7 +47,8 @@ def _run(arguments: Sequence[str]) -> int:
 
   from twinfuzz_jax import data, kernels
   from twinfuzz_jax.cli import _compiled, _watchdog
-  from twinfuzz_jax.pipeline import _command, _compare, _sweep
+  from twinfuzz_jax.pipeline import _command
+  from twinfuzz_jax.pipeline.sweeps import _compare, _sweep
 
   kernels.use_all_cores()
   _compiled.keep_in(data.cache_root() / "compiled")

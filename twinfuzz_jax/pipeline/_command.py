@@ -12,24 +12,19 @@ from typing import Any, NamedTuple
 from twinfuzz_jax import _errors, _files, _machine, report, store
 from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import (
+from twinfuzz_jax.pipeline import _gate, _plan, _results
+from twinfuzz_jax.pipeline.engine import (
+  _checkpoints,
   _curves,
   _fingerprints,
-  _flagfile,
-  _fuzzing_stages,
-  _gate,
-  _inherit,
-  _keeping,
-  _plan,
   _processes,
-  _ranking_stage,
-  _results,
   _reuse,
-  _settings,
 )
-from twinfuzz_jax.pipeline._inputs import Inputs
-from twinfuzz_jax.pipeline._job import GIVEN, UNFINISHED, Job, Stage
-from twinfuzz_jax.pipeline._scoring_stages import Scored
+from twinfuzz_jax.pipeline.engine._job import GIVEN, UNFINISHED, Job, Stage
+from twinfuzz_jax.pipeline.inputs._inputs import Inputs
+from twinfuzz_jax.pipeline.settings import _flagfile, _inherit, _settings
+from twinfuzz_jax.pipeline.stages import _fuzzing, _ranking
+from twinfuzz_jax.pipeline.stages._scoring import Scored
 
 
 class Outcome(NamedTuple):
@@ -103,7 +98,7 @@ def _run_stage(job: Job, stage: Stage) -> None:
   job.unfinished = mine / _fingerprints.hashed([stage.key, read])["sha256"]
   curves = _curves.written_to(job.path(_curves.FOLDER) / stage.name)
   with (
-    _resume.kept_by(_keeping.Keeper(job.unfinished)),
+    _resume.kept_by(_checkpoints.Keeper(job.unfinished)),
     curves if job.settings.tensorboard else contextlib.nullcontext(),
   ):
     result = stage.run()
@@ -124,7 +119,7 @@ def _report(job: Job) -> dict[str, Any]:
   results = _results.assemble(job)
   _files.write_json(job.path(store.RESULTS), results)
   pictures: list[Any] = []
-  for name in (_fuzzing_stages.GALLERY, _ranking_stage.TOP):
+  for name in (_fuzzing.GALLERY, _ranking.TOP):
     pictures.append(None)
     with contextlib.suppress(_errors.InputError):  # The page can do without them.
       pictures[-1] = _files.read_arrays(job.path(name))
@@ -258,10 +253,13 @@ def execute(command: str, given: Mapping[str, Any]) -> Outcome:
   _processes.join(given)
   path = pathlib.Path(given.get("workdir") or new_folder())
   try:
-    with _keeping.on_signal(_keeping.stop_now), _processes.own_folder(path) as folder:
+    with (
+      _checkpoints.on_signal(_checkpoints.stop_now),
+      _processes.own_folder(path) as folder,
+    ):
       return _execute(command, given, folder)
   except BaseException as error:
-    stopped = isinstance(error, _keeping.Stopped) or _machine.explain(error)
+    stopped = isinstance(error, _checkpoints.Stopped) or _machine.explain(error)
     if stopped and os.path.exists(path / store.MANIFEST):
       error.add_note(
         f"The same command with --workdir={path} resumes from the last saved state."

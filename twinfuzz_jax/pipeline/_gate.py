@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline import _results, _settings
-from twinfuzz_jax.pipeline._job import GIVEN, HARDENED, RESISTANT, RETRAINED
+from twinfuzz_jax.pipeline import _results
+from twinfuzz_jax.pipeline.engine._job import GIVEN, HARDENED, RESISTANT, RETRAINED
+from twinfuzz_jax.pipeline.settings import _settings
 
 
 def floors(settings: _settings.Settings) -> dict[str, float]:

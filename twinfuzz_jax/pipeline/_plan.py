@@ -5,18 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from twinfuzz_jax import _errors, _plugins, evaluation, store
-from twinfuzz_jax.pipeline import (
-  _class_order,
-  _facts,
-  _fuzzing_stages,
-  _hardening_stage,
-  _ranking_stage,
-  _retraining_stages,
-  _round_stages,
-  _scoring_stages,
-  _training_stages,
-)
-from twinfuzz_jax.pipeline._job import (
+from twinfuzz_jax.pipeline.engine import _keys
+from twinfuzz_jax.pipeline.engine._job import (
   CONTROL,
   GIVEN,
   MODELS,
@@ -24,7 +14,17 @@ from twinfuzz_jax.pipeline._job import (
   VULNERABLE,
   Job,
 )
-from twinfuzz_jax.pipeline._scoring_stages import Scored
+from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.stages import (
+  _fuzzing,
+  _hardening,
+  _ranking,
+  _retraining,
+  _rounds,
+  _scoring,
+  _training,
+)
+from twinfuzz_jax.pipeline.stages._scoring import Scored
 
 
 def _directory_models(job: Job) -> list[Scored]:
@@ -42,33 +42,33 @@ def _directory_models(job: Job) -> list[Scored]:
 def plan(job: Job, command: str, visitor: Scored | None) -> list[dict[str, Any]]:
   """Fills `job.planned`; returns the evaluations that the command makes."""
   if command == "train":
-    _training_stages.add_twins(job)
+    _training.add_twins(job)
   if command in ("run", "fuzz"):
-    _fuzzing_stages.add_fuzzing(job)
-  if command in ("run", "retrain") and _round_stages.wanted(job):
-    _round_stages.add_rounds(job)
+    _fuzzing.add_fuzzing(job)
+  if command in ("run", "retrain") and _rounds.wanted(job):
+    _rounds.add_rounds(job)
   elif command == "run":
-    _retraining_stages.add_retraining(job, RETRAINED)
-    _retraining_stages.add_retraining(job, CONTROL)
+    _retraining.add_retraining(job, RETRAINED)
+    _retraining.add_retraining(job, CONTROL)
   elif command == "retrain":
     name = CONTROL if job.settings.cases == "none" else RETRAINED
-    _retraining_stages.add_retraining(job, name)
+    _retraining.add_retraining(job, name)
   if command == "prioritize":
-    _ranking_stage.add_ranking(job)
+    _ranking.add_ranking(job)
   if command == "harden" or (command == "run" and job.settings.harden):
-    _hardening_stage.add_hardening(job)
+    _hardening.add_hardening(job)
   if command not in ("run", "evaluate"):
     return []
   scored = [visitor] if visitor else _directory_models(job)
-  return _scoring_stages.add_scoring(job, scored, command)
+  return _scoring.add_scoring(job, scored, command)
 
 
 def contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
   """How this command's flags and inputs differ from a finished stage's."""
   key = job.finished[name].key
   if name in job.planned:
-    return _facts.differences(key, job.planned[name].key)
-  return _facts.differences(key, job.facts.shared_with(key, given))
+    return _keys.differences(key, job.planned[name].key)
+  return _keys.differences(key, job.facts.shared_with(key, given))
 
 
 def keep_matching(job: Job, source: store.Workdir, given: Collection[str]) -> bool:

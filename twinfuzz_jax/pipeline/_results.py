@@ -10,9 +10,17 @@ import numpy as np
 
 import twinfuzz_jax
 from twinfuzz_jax import _sources, evaluation, kernels, store
-from twinfuzz_jax.pipeline import _fingerprints, _settings
-from twinfuzz_jax.pipeline._job import CONTROL, GIVEN, HARDENED, MODELS, RETRAINED, Job
-from twinfuzz_jax.pipeline._scoring_stages import unpack
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import (
+  CONTROL,
+  GIVEN,
+  HARDENED,
+  MODELS,
+  RETRAINED,
+  Job,
+)
+from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline.stages._scoring import unpack
 
 NO_TRANSFER = (
   "A lone model has no earlier model to freeze attacks on. Give one as --vulnerable."

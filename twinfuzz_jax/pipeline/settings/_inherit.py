@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import models, store
-from twinfuzz_jax.pipeline import _settings
-from twinfuzz_jax.pipeline._job import MODELS
+from twinfuzz_jax.pipeline.engine._job import MODELS
+from twinfuzz_jax.pipeline.settings import _settings
 
 Flags = dict[str, Any]
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from twinfuzz_jax import _errors, _files, report, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import _command, _results, _settings, _sweep
+from twinfuzz_jax.pipeline import _command, _results
+from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline.sweeps import _sweep
 
 _PAGE, _MARKDOWN, _LATEX, _CSV = (f"compare.{x}" for x in ("html", "md", "tex", "csv"))
 _REMEDY = "Give work directories, a sweep's folder, or their results.json files."

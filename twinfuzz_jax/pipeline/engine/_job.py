@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from twinfuzz_jax import _plugins, models, store
-from twinfuzz_jax.pipeline import _facts, _fingerprints, _settings
-from twinfuzz_jax.pipeline._inputs import Inputs
+from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
+from twinfuzz_jax.pipeline.inputs._inputs import Inputs
+from twinfuzz_jax.pipeline.settings import _settings
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
@@ -47,7 +48,7 @@ class Job:
     takes_cases = command in _settings.FLAGS["cases"].commands
     self.cases_given = takes_cases and self.settings.cases not in (None, "none")
     self.fingerprints = _fingerprints.Fingerprints(self.settings, workdir, source)
-    self.facts = _facts.Facts(inputs, self.fingerprints)
+    self.facts = _keys.Facts(inputs, self.fingerprints)
     self.finished = dict(workdir.stages)  # With those that --from will copy.
     self.split: str | None = None  # "test" or "whole", if it scores or ranks one.
     self.planned: dict[str, Stage] = {}

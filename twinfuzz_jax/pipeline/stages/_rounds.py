@@ -7,17 +7,17 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _files, data, evaluation, selection, store
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.pipeline import (
-  _choosing,
-  _fingerprints,
-  _fuzzing_stages,
-  _gate,
-  _retraining_stages,
-  _scoring_stages,
-  _training_stages,
+from twinfuzz_jax.pipeline import _gate
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import CONTROL, RETRAINED, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline.stages import (
+  _fuzzing,
+  _retraining,
+  _scoring,
+  _selection,
+  _training,
 )
-from twinfuzz_jax.pipeline._job import CONTROL, RETRAINED, VULNERABLE, Job, Stage
-from twinfuzz_jax.pipeline._training_stages import EXAMPLES
+from twinfuzz_jax.pipeline.stages._training import EXAMPLES
 
 _QUANTILES = np.linspace(0, 1, 21)
 
@@ -28,7 +28,7 @@ def wanted(job: Job) -> bool:
 
 
 def _found(job: Job, number: int) -> store.StoredCases:
-  return job.inputs.read_cases(job.path(_fuzzing_stages.cases_file(number)))
+  return job.inputs.read_cases(job.path(_fuzzing.cases_file(number)))
 
 
 def _rows_file(number: int) -> str:
@@ -37,10 +37,10 @@ def _rows_file(number: int) -> str:
 
 def _select(job: Job, number: int, latest: str) -> dict[str, Any]:
   found, model = _found(job, number), job.model(latest)
-  rows = _choosing.rows(job, found, model)
+  rows = _selection.rows(job, found, model)
   with _files.atomic(job.path(_rows_file(number))) as partial:
     np.savez(partial, rows=rows)
-  fol = selection.fol(_choosing.pool_of(job, found, model)).scores
+  fol = selection.fol(_selection.pool_of(job, found, model)).scores
   fol = fol[np.isfinite(fol)]
   quantiles = np.quantile(fol, _QUANTILES).tolist() if len(fol) else []
   return {"found": len(found.split), "chosen": len(rows), "fol": quantiles}
@@ -51,12 +51,12 @@ def _retrain(job: Job, number: int, latest: str) -> dict[str, Any]:
     _found(job, each).split[_files.read_arrays(job.path(_rows_file(each)))["rows"]]
     for each in range(1, number + 1)
   ]
-  return _retraining_stages.retrain(job, f"round{number}", latest, chosen)
+  return _retraining.retrain(job, f"round{number}", latest, chosen)
 
 
 def _validate(job: Job, name: str, source: str) -> dict[str, float]:
   on = (job.inputs.split("validation"), job.inputs.budget)
-  sizes = _scoring_stages.attack_keywords(job)
+  sizes = _scoring.attack_keywords(job)
   frozen = evaluation.freeze(job.model(source), *on, **sizes)
   scores = evaluation.evaluate(job.model(name), *on, transfer_set=frozen, **sizes)
   found = {
@@ -105,14 +105,14 @@ def _finish(job: Job, name: str, start: str) -> dict[str, Any]:
 
 def add_rounds(job: Job) -> None:
   """Plans every round. One that follows a success is never run."""
-  s, (start, tuning) = job.settings, _retraining_stages.prepare(job)
-  _retraining_stages.check_own_cases(job)
+  s, (start, tuning) = job.settings, _retraining.prepare(job)
+  _retraining.check_own_cases(job)
   if store.is_ranking(s.select) and s.rounds > 1:
     raise _errors.InputError("Each round has new cases, so --select must be a method.")
   if not job.inputs.validation:
     raise _errors.InputError("Rounds are judged on validation images. Give more data.")
   source = VULNERABLE if job.has(VULNERABLE) else job.subject
-  choosing = tuning | _choosing.key(job)
+  choosing = tuning | _selection.key(job)
   scoring = job.facts.key(
     "eps",
     "norm",
@@ -132,23 +132,19 @@ def add_rounds(job: Job) -> None:
   latest, control, stages = start, start, ["check0"]
   for n in range(1, s.rounds + 1):
     due, model = functools.partial(_is_due, job, n), f"round{n}"
-    fuzz = _fuzzing_stages.add_later_round(job, n, latest, due) if n > 1 else "fuzz"
+    fuzz = _fuzzing.add_later_round(job, n, latest, due) if n > 1 else "fuzz"
     run = functools.partial(_select, job, n, latest)
     add(f"select{n}", f"Round {n}: selecting", choosing, run, n, fuzz, latest)
     run = functools.partial(_retrain, job, n, latest)
     after = (latest, EXAMPLES, *(f"select{each + 1}" for each in range(n)))
-    _training_stages.add_model(job, model, tuning, run, *after, due=due)
+    _training.add_model(job, model, tuning, run, *after, due=due)
     run = functools.partial(_validate, job, model, source)
     add(f"check{n}", f"Round {n}: validating", scoring, run, n, model, source)
-    run = functools.partial(
-      _retraining_stages.retrain, job, f"{CONTROL}{n}", control, []
-    )
-    _training_stages.add_model(
-      job, f"{CONTROL}{n}", tuning, run, control, EXAMPLES, due=due
-    )
+    run = functools.partial(_retraining.retrain, job, f"{CONTROL}{n}", control, [])
+    _training.add_model(job, f"{CONTROL}{n}", tuning, run, control, EXAMPLES, due=due)
     latest, control = model, f"{CONTROL}{n}"
     stages += [latest, control, f"check{n}"]
-  key = choosing | job.facts.key(*_retraining_stages.OF_ROUNDS, cases=None)
+  key = choosing | job.facts.key(*_retraining.OF_ROUNDS, cases=None)
   for name in (RETRAINED, CONTROL):
     run = functools.partial(_finish, job, name, start)
     job.add(Stage(name, "", key, run, stages, [f"models/{name}"]))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from twinfuzz_jax import models, training
-from twinfuzz_jax.pipeline import _values
-from twinfuzz_jax.pipeline._fingerprints import Fingerprints, hashed
-from twinfuzz_jax.pipeline._inputs import Inputs
-from twinfuzz_jax.pipeline._settings import FLAGS
+from twinfuzz_jax.pipeline.engine._fingerprints import Fingerprints, hashed
+from twinfuzz_jax.pipeline.inputs._inputs import Inputs
+from twinfuzz_jax.pipeline.settings import _values
+from twinfuzz_jax.pipeline.settings._settings import FLAGS
 
 # These matter only through the fingerprints of data and models. They are kept so
 # that a refusal can name the flag.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, models, selection, store
-from twinfuzz_jax.pipeline import _fingerprints
-from twinfuzz_jax.pipeline._job import Job
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import Job
 
 
 def scored_split_error(source: object) -> _errors.InputError:

@@ -13,7 +13,7 @@ from twinfuzz_jax import (
   models,
   store,
 )
-from twinfuzz_jax.pipeline._job import Job, Stage
+from twinfuzz_jax.pipeline.engine._job import Job, Stage
 
 _EXPORT_BLOCK = 256
 

@@ -11,8 +11,15 @@ import numpy as np
 
 from twinfuzz_jax import _files, attacks, data, evaluation, kernels, models
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.pipeline import _fingerprints
-from twinfuzz_jax.pipeline._job import GIVEN, MODELS, VULNERABLE, WITHOUT, Job, Stage
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import (
+  GIVEN,
+  MODELS,
+  VULNERABLE,
+  WITHOUT,
+  Job,
+  Stage,
+)
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
 _SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)  # Of eps, for the curve.

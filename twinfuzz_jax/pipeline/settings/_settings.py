@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from twinfuzz_jax import _resize
-from twinfuzz_jax.pipeline import _values as v
+from twinfuzz_jax.pipeline.settings import _values as v
 
 COMMANDS = {
   "run": "Train the twins, fuzz, retrain, harden, score and write a report.",

@@ -4,7 +4,7 @@ import functools
 import pathlib
 
 from twinfuzz_jax import _errors, _sources, store
-from twinfuzz_jax.pipeline._job import Job, Stage
+from twinfuzz_jax.pipeline.engine._job import Job, Stage
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,15 +10,11 @@ import jax
 
 from twinfuzz_jax import _errors, _files, _plugins, fuzzing, models, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import (
-  _command,
-  _facts,
-  _fingerprints,
-  _grid,
-  _results,
-  _settings,
-)
-from twinfuzz_jax.pipeline._inputs import Inputs
+from twinfuzz_jax.pipeline import _command, _results
+from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
+from twinfuzz_jax.pipeline.inputs._inputs import Inputs
+from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline.sweeps import _grid
 
 FAILURE = "failures/{}.txt"
 _CELLS_PER_CLEARING = 16  # Compiled programs would otherwise pile up without bound.
@@ -31,7 +27,7 @@ def _missing(flags: Mapping[str, Any]) -> set[str]:
     remote = value.startswith("hf:") or _plugins.is_reference(value)
     return not remote and (os.sep in value or bool(pathlib.PurePath(value).suffix))
 
-  named = (flags.get(name) for name in (*_facts.INPUTS, "cases", "seed_cases"))
+  named = (flags.get(name) for name in (*_keys.INPUTS, "cases", "seed_cases"))
   return {v for v in named if v and is_path(v) and not os.path.exists(v)}
 
 

@@ -5,12 +5,7 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, data, store, training
-from twinfuzz_jax.pipeline._job import (
-  RESISTANT,
-  VULNERABLE,
-  Job,
-  Stage,
-)
+from twinfuzz_jax.pipeline.engine._job import RESISTANT, VULNERABLE, Job, Stage
 
 RECIPE = ("learning_rate", "train_batch_size", "augment")
 EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"

@@ -3,15 +3,15 @@
 from typing import Any
 
 from twinfuzz_jax import repair
-from twinfuzz_jax.pipeline import _training_stages
-from twinfuzz_jax.pipeline._job import HARDENED, Job
+from twinfuzz_jax.pipeline.engine._job import HARDENED, Job
+from twinfuzz_jax.pipeline.stages import _training
 
 _FLAGS = ("hardener", "hardener_args", "harden_epochs", "harden_learning_rate")
 
 
 def add_hardening(job: Job) -> None:
   inputs, s = job.inputs, job.settings
-  start, recipe = _training_stages.add_start(job), inputs.hardening_recipe
+  start, recipe = _training.add_start(job), inputs.hardening_recipe
 
   def run() -> dict[str, Any]:
     splits = (inputs.split("train"), inputs.split("validation"))
@@ -30,4 +30,4 @@ def add_hardening(job: Job) -> None:
 
   own = {"start": start, "train_batch_size": recipe.batch_size}
   key = job.facts.key("vulnerable", "eps", "norm", "augment", *_FLAGS, **own)
-  _training_stages.add_model(job, HARDENED, key, run, start)
+  _training.add_model(job, HARDENED, key, run, start)

@@ -12,7 +12,8 @@ from twinfuzz_jax import (
   repair,
   training,
 )
-from twinfuzz_jax.pipeline import _opened, _values
+from twinfuzz_jax.pipeline.inputs import _opened
+from twinfuzz_jax.pipeline.settings import _values
 
 
 class Inputs(_opened.Opened):

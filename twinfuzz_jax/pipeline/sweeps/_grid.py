@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline import _settings, _values
+from twinfuzz_jax.pipeline.settings import _settings, _values
 
 Flags = dict[str, Any]
 Parse = Callable[[Sequence[str]], Flags]  # Arguments to flags, of any command.

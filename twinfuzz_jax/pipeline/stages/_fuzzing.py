@@ -8,8 +8,9 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins, data, fuzzing, report, store
 from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.pipeline import _case_stages, _fingerprints, _training_stages
-from twinfuzz_jax.pipeline._job import RESISTANT, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import RESISTANT, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline.stages import _found_cases, _training
 
 GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared"
 _METHOD = ("vulnerable", "fuzzer", "fuzzer_args")
@@ -145,7 +146,7 @@ def add_fuzzing(job: Job) -> None:
   inputs.fuzzer.check(inputs.model)
   paired = inputs.trains_twins or s.vulnerable or inputs.fuzzer.needs_twin
   if paired:
-    _training_stages.add_twins(job)
+    _training.add_twins(job)
   subject = job.subject
   twin = (VULNERABLE if subject == RESISTANT else RESISTANT) if paired else ""
   if s.seed_cases and (outside := int((_seed_rows(job) < 0).sum())):
@@ -173,7 +174,7 @@ def add_fuzzing(job: Job) -> None:
       [store.CASES, store.FAULTS, GALLERY],
     )
   )
-  _case_stages.add(job, subject)
+  _found_cases.add(job, subject)
 
 
 def add_later_round(job: Job, number: int, subject: str, due: Any) -> str:

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins, data, selection, store
-from twinfuzz_jax.pipeline import (
-  _class_order,
-  _fingerprints,
-  _scoring_stages,
-  _training_stages,
-)
-from twinfuzz_jax.pipeline._job import Job, Stage
+from twinfuzz_jax.pipeline.engine import _fingerprints
+from twinfuzz_jax.pipeline.engine._job import Job, Stage
+from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.stages import _scoring, _training
 
 TOP = "stages/top.npz"
 _SHOWN = 24
@@ -121,7 +118,7 @@ def _split_to_rank(job: Job) -> str:
       f"With these settings, the cases of {job.source.path} no longer apply. To rank "
       f"them all the same, add --cases={job.source.path / store.CASES}."
     )
-  split = _scoring_stages.split_name(job, [], "prioritize")
+  split = _scoring.split_name(job, [], "prioritize")
   advice = "Give the training images as --dataset, and these as --test_dataset."
   if split == "whole" and method in ("dsa", "lsa"):
     warnings.append(
@@ -158,7 +155,7 @@ def add_ranking(job: Job) -> None:
       "--class_names."
     )
   if inputs.trains_twins and not s.black_box:
-    _training_stages.add_twins(job)
+    _training.add_twins(job)
   elif "dataset" not in s.given and s.method != "random":
     inputs.warnings.append(
       "With no --dataset, the Fashion-MNIST sample stands in for the model's data."
@@ -170,7 +167,7 @@ def add_ranking(job: Job) -> None:
   own = {
     "settings": job.fingerprints.keywords(s.method_args),
     "cases": cases or None,
-    "split": split and split + _scoring_stages.limit_of(job, split),
+    "split": split and split + _scoring.limit_of(job, split),
   }
   flags = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
   key = job.facts.key(*flags, **own)

@@ -17,7 +17,8 @@ from twinfuzz_jax import (
   store,
 )
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import _class_order, _settings
+from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.settings import _settings
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
 _UNSETTLED = "that does not settle it, so give the true order with --class_names."

@@ -1,0 +1,1 @@
+"""Runs stages once each: their keys, their reuse and their checkpoints."""

@@ -1,0 +1,1 @@
+"""The data, models and methods that the settings name, opened and checked."""

@@ -1,0 +1,1 @@
+"""The flags: their declarations, their values, and which of them a command inherits."""

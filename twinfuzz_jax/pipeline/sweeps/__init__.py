@@ -1,0 +1,1 @@
+"""Grids of runs, and the comparison of their results."""
