@@ -187,7 +187,7 @@ def test_gradients_in_a_loop_keep_the_fast_layout():
 @pytest.mark.slow
 def test_the_kernel_is_clean_under_sanitizers(tmp_path):
   tests = pathlib.Path(__file__).parent
-  native = tests.parent / "twinfuzz_jax/kernels/_conv/native"
+  native = tests.parents[1] / "twinfuzz_jax/kernels/_conv/native"
   flags = "-std=c++17 -O1 -Wall -Wextra -Werror -Wno-psabi -fno-sanitize-recover=all"
   build = ["g++", *flags.split(), "-fsanitize=address,undefined", f"-I{native}"]
   subprocess.run([*build, tests / "kernels_check.cc", "-o", tmp_path / "a"], check=True)

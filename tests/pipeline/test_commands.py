@@ -15,7 +15,7 @@ from PIL import Image
 from twinfuzz_jax import data, evaluation, models
 from twinfuzz_jax.report import _text
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 NAMES = ["vulnerable", "resistant", "control", "retrained", "hardened"]
 RUN = (
   *SMALL,

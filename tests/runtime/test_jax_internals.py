@@ -4,7 +4,7 @@ import ast
 import pathlib
 import re
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 UNSTABLE = r"\bjax(lib\b|[./](_src|core|extend|interpreters|lib)\b)|\bflax(\.\w+)*\._"
 
 

@@ -11,7 +11,7 @@ from twinfuzz_jax.fuzzing._engine import _seeds
 from twinfuzz_jax.pipeline.engine import _checkpoints
 from twinfuzz_jax.pipeline.sweeps import _grid
 
-EXPERIMENTS = pathlib.Path(__file__).parents[1] / "experiments"
+EXPERIMENTS = pathlib.Path(__file__).parents[2] / "experiments"
 GRID = """
 commands = ["fuzz"]
 [flags]

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 from commands import results, twinfuzz
 
-ARCHIVE = pathlib.Path(__file__).parent / "first_release/workdirs.tar.xz"
+ARCHIVE = pathlib.Path(__file__).parents[1] / "first_release/workdirs.tar.xz"
 SCORE = ("evaluate", "--workdir=scored", "--dataset=photos", "--attacks=bright:attack")
 TRAIN = ("train", "--workdir=trained", "--dataset=set.npz")
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from twinfuzz_jax import data, models
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 CLASSES = ("bag", "sandal", "trouser")
 QUICK = ("--epochs=1", "--retrain_epochs=1", "--num_cases=16", "--attacks=fgsm")
 QUICK += ("--harden_epochs=1",)

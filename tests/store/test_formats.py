@@ -10,7 +10,7 @@ from commands import results, snapshot, twinfuzz
 
 from twinfuzz_jax import data, models
 
-ARCHIVE = pathlib.Path(__file__).parent / "format1/workdirs.tar.xz"
+ARCHIVE = pathlib.Path(__file__).parents[1] / "format1/workdirs.tar.xz"
 slow = pytest.mark.slow
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from twinfuzz_jax import attacks, data, evaluation, kernels, models, selection
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 PAGE = (ROOT / "docs/selection.md").read_text()
 
 

@@ -392,7 +392,7 @@ def test_mistakes_in_parts_are_named(fuzz, twins, sample):
 def test_the_benchmarks_peer_computes_our_objective(name, tmp_path, monkeypatch):
   torch = pytest.importorskip("torch")
   monkeypatch.setattr(
-    sys, "path", [str(pathlib.Path(__file__).parents[1] / "experiments"), *sys.path]
+    sys, "path", [str(pathlib.Path(__file__).parents[2] / "experiments"), *sys.path]
   )
   import torch_models
   import torch_peer
