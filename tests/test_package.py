@@ -13,7 +13,15 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
   *("cli", "pipeline", "report", "store", "repair", "fuzzers", "fuzzing", "selection"),
-  *("training", "evaluation", "attacks", "data models", "kernels", "_runtime"),
+  *(
+    "training",
+    "evaluation",
+    "attacks",
+    "threats",
+    "data models",
+    "kernels",
+    "_runtime",
+  ),
 ]
 
 

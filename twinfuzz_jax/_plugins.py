@@ -1,5 +1,6 @@
 """Resolves a built-in name or a user's `module:function`."""
 
+import dataclasses
 import importlib
 import importlib.machinery
 import inspect
@@ -9,7 +10,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from twinfuzz_jax import _errors, _sources
 
@@ -86,15 +87,38 @@ def first_release_fingerprint(name: str) -> str:
   return _with_source(name, lambda _: [])
 
 
-def find(
-  kind: str, name: str, built_in: Mapping[str, Callable[..., T]]
-) -> Callable[..., T]:
-  """The factory called `name`."""
-  if is_reference(name):
-    return resolve(name)
-  if name not in built_in:
-    raise _errors.unknown(kind, name, [*built_in, "module:factory"])
-  return built_in[name]
+@dataclasses.dataclass(frozen=True)
+class Registry(Generic[T]):
+  """One kind of method, by name: the built-in ones, and any `module:function`.
+
+  Attributes:
+    kind: What messages call it, such as "attack".
+    product: The class of what each function returns.
+    built_in: The functions by name.
+  """
+
+  kind: str
+  product: type
+  built_in: Mapping[str, Callable[..., T]]
+
+  def find(self, name: str) -> Callable[..., T]:
+    if is_reference(name):
+      return resolve(name)
+    if name not in self.built_in:
+      raise _errors.unknown(self.kind, name, [*self.built_in, "module:factory"])
+    return self.built_in[name]
+
+  def build(self, name: str, keywords: Mapping[str, Any], *arguments: Any) -> T:
+    """Calls a function with keywords that a user typed, and checks what it returns."""
+    factory = self.find(name)
+    check_keywords(name, factory, keywords, len(arguments))
+    made = factory(*arguments, **keywords)
+    if not isinstance(made, self.product):
+      raise _errors.InputError(
+        f"{name} returned a {type(made).__name__}; it must return a "
+        f"{self.product.__name__}."
+      )
+    return cast(T, made)
 
 
 def check_keywords(
@@ -112,19 +136,6 @@ def check_keywords(
     signature.bind(*[None] * leading, **keywords)
   except TypeError as error:
     raise _errors.InputError(f"Cannot call {name}: {error}.") from error
-
-
-def build(
-  product: type[T], name: str, factory: Callable[..., T], keywords: Mapping[str, Any]
-) -> T:
-  """Calls a factory with keywords that a user typed, and checks what it returns."""
-  check_keywords(name, factory, keywords)
-  made = factory(**keywords)
-  if not isinstance(made, product):
-    raise _errors.InputError(
-      f"{name} returned a {type(made).__name__}; it must return a {product.__name__}."
-    )
-  return made
 
 
 def _check_like(default: Any, value: Any, what: str) -> None:

@@ -30,20 +30,21 @@ _FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
   "cw": _carlini_wagner.cw,
   "jsma": _jsma.jsma,
 }
+ATTACKS = _plugins.Registry[_driver.Attack]("attack", _driver.Attack, _FACTORIES)
 
 
 def named(
   names: Sequence[str], keywords: Mapping[str, Any]
 ) -> tuple[_driver.Attack, ...]:
   """Builds each attack with those of the keywords that it takes."""
-  factories = {name: _plugins.find("attack", name, _FACTORIES) for name in names}
+  factories = {name: ATTACKS.find(name) for name in names}
   built, known = [], set()
   for name, factory in factories.items():
     parameters = inspect.signature(factory).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     own = {k: v for k, v in keywords.items() if takes_all or k in parameters}
     known |= {*parameters, *own}
-    attack = _plugins.build(_driver.Attack, name, factory, own)
+    attack = ATTACKS.build(name, own)
     if _plugins.is_reference(name):
       # Results go by name, and a variant of PGD must not pass for PGD.
       attack = dataclasses.replace(attack, name=name)

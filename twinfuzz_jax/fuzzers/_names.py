@@ -8,5 +8,4 @@ from twinfuzz_jax import _plugins, fuzzers, fuzzing
 
 def named(name: str, keywords: Mapping[str, Any]) -> fuzzing.Fuzzer:
   built_in = {each: getattr(fuzzers, each) for each in fuzzers.__all__}
-  factory = _plugins.find("fuzzer", name, built_in)
-  return _plugins.build(fuzzing.Fuzzer, name, factory, keywords)
+  return _plugins.Registry("fuzzer", fuzzing.Fuzzer, built_in).build(name, keywords)

@@ -125,7 +125,7 @@ def _selection(
   measure = (
     quality
     if callable(quality)
-    else _plugins.find("quality measure", str(quality), {"ssim": ssim})
+    else _plugins.Registry("quality measure", object, {"ssim": ssim}).find(str(quality))
   )
   return fuzzing.Filter(
     "ssim" if quality == "ssim" else "quality",

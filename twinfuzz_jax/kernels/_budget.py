@@ -39,6 +39,8 @@ def check_norm(norm: str) -> None:
 class Budget:
   """How far an image may move from its origin. A new `eps` never recompiles.
 
+  It is a `threats.Threat` whose parameters are the changed image itself.
+
   Attributes:
     eps: In [0, 1] pixel units.
   """
@@ -57,6 +59,22 @@ class Budget:
     if image_shape[-1] == 1:
       return cls(0.1)
     return cls(8 / 255 if max(image_shape[:2]) <= 64 else 4 / 255)
+
+  def sample(self, key: jax.Array, origin: jax.Array) -> jax.Array:
+    """A uniform point in the ball, clipped to [0, 1]."""
+    return uniform_in_ball(key, origin, self)
+
+  def apply(self, origin: jax.Array, parameters: jax.Array) -> jax.Array:
+    return parameters
+
+  def project(self, origin: jax.Array, parameters: jax.Array) -> jax.Array:
+    return project(parameters, origin, self)
+
+  def severity(self, origin: jax.Array, parameters: jax.Array) -> jax.Array:
+    return distance(parameters, origin, self.norm)
+
+  def scaled(self, share: float | jax.Array) -> "Budget":
+    return Budget(share * self.eps, self.norm)
 
 
 @jax.custom_jvp

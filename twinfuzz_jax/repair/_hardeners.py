@@ -117,5 +117,4 @@ def named(name: str, keywords: Mapping[str, Any], budget: kernels.Budget) -> Har
     "corpus": functools.partial(corpus, budget),
     **{each.__name__: each for each in (pgd, fast_fgsm, trades)},
   }
-  factory = _plugins.find("hardener", name, factories)
-  return _plugins.build(Hardener, name, factory, keywords)
+  return _plugins.Registry("hardener", Hardener, factories).build(name, keywords)

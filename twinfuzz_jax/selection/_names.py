@@ -29,7 +29,7 @@ def _rank(name: str, method: Callable[[Pool], Any], pool: Pool) -> Ranking:
 
 def named(name: str, keywords: Mapping[str, Any]) -> Callable[[Pool], Ranking]:
   built_in = {each: getattr(selection, each) for each in _METHODS}
-  method = _plugins.find("method", name, built_in)
+  method = _plugins.Registry("method", object, built_in).find(name)
   _plugins.check_keywords(name, method, keywords, leading=1)
   return functools.partial(_rank, name, functools.partial(method, **keywords))
 

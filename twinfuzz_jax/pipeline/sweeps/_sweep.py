@@ -37,7 +37,8 @@ def _check_names(flags: Mapping[str, Any]) -> None:
   inputs = Inputs(s)
   _ = inputs.fuzzer, inputs.seed_attack, inputs.suite, inputs.criteria
   if s.model.isidentifier() and not os.path.exists(s.model):
-    _plugins.find("model", s.model, dict.fromkeys(models.ARCHITECTURES, print))
+    if s.model not in models.ARCHITECTURES:
+      raise _errors.unknown("model", s.model, [*models.ARCHITECTURES, "module:factory"])
 
 
 def _preview(cell: _grid.Cell, root: pathlib.Path, seen: set[str]) -> str:

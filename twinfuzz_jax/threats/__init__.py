@@ -1,0 +1,31 @@
+"""Threats: families of changes that keep an image's label.
+
+`kernels.Budget`, the ball around an image, is one too.
+"""
+
+from twinfuzz_jax.threats._geometry import rotation
+from twinfuzz_jax.threats._moves import (
+  at_edge,
+  enforce,
+  gradient,
+  identity,
+  limit_of,
+  moved,
+  steepest,
+)
+from twinfuzz_jax.threats._names import named
+from twinfuzz_jax.threats._threat import (
+  Parameters,
+  Threat,
+  at_levels,
+  check,
+  is_ball,
+  is_differentiable,
+  name_of,
+  require_ball,
+  require_gradients,
+  unit_of,
+)
+
+# The other names above serve this project's own layers, and may change.
+__all__ = ["Threat", "rotation"]

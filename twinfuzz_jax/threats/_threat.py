@@ -1,0 +1,136 @@
+"""What a threat is, and what may be asked of any threat."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeGuard, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+
+from twinfuzz_jax import _errors, kernels
+
+Parameters = Any  # A pytree of arrays that describes one change to one image.
+
+_METHODS = ("sample", "apply", "project", "severity", "scaled")
+_LEVELS = 5
+
+
+@runtime_checkable
+class Threat(Protocol):
+  """A family of changes that keep an image's label, up to some limit.
+
+  A threat is a frozen pytree, such as a `NamedTuple` of numbers. Its methods are pure,
+  and see one `[H, W, C]` image, the origin. Searches move the floats among its
+  parameters and leave integers, such as a noise key's, as they were drawn.
+
+  It may also have these class attributes: `name`; `unit`, that of its severity; and
+  `differentiable = False`, if gradients say nothing about its parameters.
+
+  Example:
+    >>> from typing import NamedTuple
+    >>> class Darken(NamedTuple):
+    ...   limit: float = 0.5
+    ...
+    ...   def sample(self, key, origin):
+    ...     return self.limit * jax.random.uniform(key)
+    ...
+    ...   def apply(self, origin, share):
+    ...     return origin * (1 - share)
+    ...
+    ...   def project(self, origin, share):
+    ...     return jnp.clip(share, 0, self.limit)
+    ...
+    ...   def severity(self, origin, share):
+    ...     return share
+    ...
+    ...   def scaled(self, share):
+    ...     return Darken(self.limit * share)
+    >>> isinstance(Darken(), Threat)
+    True
+  """
+
+  def sample(self, key: jax.Array, origin: jax.Array) -> Parameters:
+    """A random change within the limit."""
+
+  def apply(self, origin: jax.Array, parameters: Parameters) -> jax.Array:
+    """The changed image, of the origin's shape."""
+
+  def project(self, origin: jax.Array, parameters: Parameters) -> Parameters:
+    """The nearest change within the limit."""
+
+  def severity(self, origin: jax.Array, parameters: Parameters) -> jax.Array:
+    """How strong the change is: one number, in the threat's unit."""
+
+  def scaled(self, share: float | jax.Array) -> "Threat":
+    """The threat with this share of its limit. At 0, no sample changes the image."""
+
+
+def is_ball(threat: Threat) -> TypeGuard[kernels.Budget]:
+  return isinstance(threat, kernels.Budget)
+
+
+def name_of(threat: Threat) -> str:
+  if is_ball(threat):
+    return threat.norm
+  return getattr(threat, "name", type(threat).__name__.lower())
+
+
+def unit_of(threat: Threat) -> str:
+  return "eps" if is_ball(threat) else getattr(threat, "unit", "")
+
+
+def is_differentiable(threat: Threat) -> bool:
+  return getattr(threat, "differentiable", True)
+
+
+def require_ball(threat: Threat, method: str) -> kernels.Budget:
+  """The threat, for a method that works on pixels within a norm's ball only."""
+  if is_ball(threat):
+    return threat
+  raise _errors.InputError(
+    f"{method} works only within a norm's ball, not under the threat "
+    f"{name_of(threat)}. Choose another method, or the threat linf or l2."
+  )
+
+
+def require_gradients(threat: Threat, method: str) -> None:
+  if not is_differentiable(threat):
+    raise _errors.InputError(
+      f"{method} follows gradients, and the threat {name_of(threat)} has none. Choose "
+      "a method that samples."
+    )
+
+
+def at_levels(threat: Threat) -> list[Threat]:
+  """The threat at levels 0 to 5: its own `levels`, or else fifths of its limit."""
+  if levels := getattr(threat, "levels", None):
+    return [dataclasses.replace(threat, limit=limit) for limit in levels]  # type: ignore[type-var]
+  return [threat.scaled(level / _LEVELS) for level in range(_LEVELS + 1)]
+
+
+def check(threat: Threat, image_shape: Sequence[int]) -> None:
+  """Raises `InputError` for a threat that breaks the protocol on such images."""
+  if is_ball(threat):
+    return
+  what = f"The threat {name_of(threat)}"
+  if missing := [name for name in _METHODS if not hasattr(threat, name)]:
+    raise _errors.InputError(
+      f"{what} lacks {', '.join(missing)}. A threat has: {', '.join(_METHODS)}."
+    )
+  if not all(isinstance(x, int | float | jax.Array) for x in jax.tree.leaves(threat)):
+    raise _errors.InputError(
+      f"{what} must be a pytree of numbers. Make its class a typing.NamedTuple, or a "
+      "frozen dataclass under jax.tree_util.register_dataclass."
+    )
+  image_key, key = jax.random.split(jax.random.key(0))
+  origin = jax.random.uniform(image_key, tuple(image_shape))
+  parameters = threat.project(origin, threat.sample(key, origin))
+  if (shape := jnp.shape(threat.apply(origin, parameters))) != origin.shape:
+    raise _errors.InputError(
+      f"{what} makes an image of shape {shape}; it must keep the shape {origin.shape}."
+    )
+  if jnp.shape(threat.severity(origin, parameters)):
+    raise _errors.InputError(f"{what} must give one number as a change's severity.")
+  unchanged = threat.apply(origin, threat.scaled(0.0).sample(key, origin))
+  if not jnp.allclose(unchanged, origin, atol=1e-4):
+    raise _errors.InputError(f"{what}, scaled by 0, must leave an image as it is.")
