@@ -13,14 +13,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from experiments import RESULTS
 from twinfuzz_jax import evaluation
 from twinfuzz_jax.pipeline import _results
 from twinfuzz_jax.pipeline.settings import _settings
 from twinfuzz_jax.pipeline.sweeps import _compare
-from twinfuzz_jax.report import _runs
-from twinfuzz_jax.report._runs import Run
+from twinfuzz_jax.report import Run, _runs
 
-RESULTS = pathlib.Path(__file__).with_name("results")
 _ALWAYS = ("dataset", "model", "norm", "seed", "fuzzer", "select", "method")
 
 

@@ -10,7 +10,7 @@ from twinfuzz_jax.report._pooling import Estimate
 @pytest.fixture
 def tables(monkeypatch):
   monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1])
-  from experiments import tables
+  from experiments.papers import tables
 
   return tables
 

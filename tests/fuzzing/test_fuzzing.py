@@ -2,7 +2,6 @@
 
 import dataclasses
 import pathlib
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -391,11 +390,8 @@ def test_mistakes_in_parts_are_named(fuzz, twins, sample):
 )
 def test_the_benchmarks_peer_computes_our_objective(name, tmp_path, monkeypatch):
   torch = pytest.importorskip("torch")
-  monkeypatch.setattr(
-    sys, "path", [str(pathlib.Path(__file__).parents[2] / "experiments"), *sys.path]
-  )
-  import torch_models
-  import torch_peer
+  monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2])
+  from experiments.benchmarks import torch_models, torch_peer
 
   model = models.create(name, (28, 28, 1), 10)
   model = model.replace(state={k: 0.9 * v + 0.01 for k, v in model.state.items()})
