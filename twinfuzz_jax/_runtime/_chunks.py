@@ -1,7 +1,6 @@
 """Runs a function of one example over a batch: in chunks, on all devices."""
 
-import contextlib
-import os
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,57 +10,52 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax._runtime import _progress, _resume
+from twinfuzz_jax._runtime import _devices, _progress, _resume
 
 PyTree = Any
 AXIS = "rows"
-_MAX_CPU_DEVICES = 32
-_CHUNKS_PER_BLOCK = 4
-_COLLECTIVE_TIMEOUTS = (
-  "xla_cpu_collective_call_warn_stuck_timeout_seconds",
-  "xla_cpu_collective_call_terminate_timeout_seconds",
-)
-_A_MONTH = 30 * 24 * 3600  # Seconds.
 _UNSAVED = _resume.Slot()
 
 
-def use_all_cores() -> None:
-  """Makes one JAX CPU device per core, so that batches are shared among them.
-
-  It also lets the devices wait for a slow one, on a busy or suspended machine,
-  where XLA would abort the process after 40 seconds.
-
-  Call it before any other JAX work; afterwards it does nothing. A device count that
-  is set already stays. The command line calls it itself.
-  """
-  flags = os.environ.get("XLA_FLAGS", "")
-  for name in _COLLECTIVE_TIMEOUTS:
-    if name not in flags:
-      os.environ["XLA_FLAGS"] = flags = f"{flags} --{name}={_A_MONTH}".strip()
-  configured = jax.config.jax_num_cpu_devices != -1  # type: ignore[attr-defined]
-  if configured or "host_platform_device_count" in flags:
-    return
-  affinity = getattr(os, "sched_getaffinity", None)
-  cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-  with contextlib.suppress(RuntimeError):
-    jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))
-
-
 def mesh(most: int) -> jax.sharding.Mesh:
-  """Up to `most` devices, along `AXIS`. Work too small to share stays local."""
-  devices = jax.devices() if most >= jax.device_count() else jax.local_devices()
-  return jax.sharding.Mesh(np.array(devices[: max(most, 1)]), (AXIS,))
+  """Up to `most` devices along `AXIS`, but at least one of every process.
+
+  So no process computes apart from the others, and all get the very same results.
+  """
+  devices = jax.devices()
+  by_process = [jax.local_devices(i) for i in range(jax.process_count())]
+  in_turns = [d for turn in itertools.zip_longest(*by_process) for d in turn if d]
+  chosen = in_turns[: max(most, len(by_process))]
+  return jax.sharding.Mesh(np.array([d for d in devices if d in chosen]), (AXIS,))
+
+
+def replicated(results: PyTree, devices: jax.sharding.Mesh) -> PyTree:
+  """Under `jit`, gives every device a whole copy."""
+  return jax.lax.with_sharding_constraint(results, jax.NamedSharding(devices, jax.P()))
+
+
+def put(arrays: PyTree, devices: jax.sharding.Mesh, axis: int | None = None) -> PyTree:
+  """Sends arrays that every host holds: whole, or split along `axis` if it divides."""
+
+  def one(a: np.ndarray) -> jax.Array:
+    spec = jax.P()
+    if axis is not None and a.shape[axis] % devices.size == 0:
+      spec = jax.P(*[None] * axis, AXIS)
+    sharding = jax.NamedSharding(devices, spec)
+    if devices.is_multi_process:  # `device_put` would first compare all hosts' copies.
+      return jax.make_array_from_callback(a.shape, sharding, lambda index: a[index])
+    return jax.device_put(a, sharding)
+
+  return jax.tree.map(lambda a: one(np.asarray(a)), jax.device_get(arrays))
 
 
 def on_every_host(results: PyTree, devices: jax.sharding.Mesh) -> PyTree:
   """Under `jit`, gathers what each process is to go on with."""
-  if not devices.is_multi_process:
-    return results
-  return jax.lax.with_sharding_constraint(results, jax.NamedSharding(devices, jax.P()))
+  return replicated(results, devices) if devices.is_multi_process else results
 
 
 def on_every_device(shared: PyTree, rows: int) -> PyTree:
-  """Copies weights once for batches of so many rows, as each call would otherwise."""
+  """Copies weights to the devices once, instead of at every call on so many rows."""
   if (devices := mesh(rows)).is_multi_process:
     return shared
   return jax.device_put(shared, jax.NamedSharding(devices, jax.P()))
@@ -81,7 +75,7 @@ def by_device(function: Callable[..., jax.Array], rows: jax.Array, *shared: Any)
 
 
 def of_first_process(value: float) -> float:
-  """For a reading of the clock that decides something."""
+  """The first process's value, so that all decide alike on a reading of the clock."""
   if jax.process_count() == 1:
     return value
   return float(multihost_utils.broadcast_one_to_all(np.float32(value)))
@@ -91,7 +85,9 @@ def spread(count: int, size: int, chunk_size: int) -> np.ndarray:
   """Where to put `count` rows in a batch of `size`, so the devices share them."""
   devices, chunks, rows = _layout(size, chunk_size)
   places = np.arange(devices * chunks * rows).reshape(devices, chunks, rows)
-  order = places.swapaxes(0, 1).ravel()
+  # Row by row in turns among the devices, or else chunk by chunk.
+  order = places.transpose((1, 2, 0) if _devices.policy().deals_rows else (1, 0, 2))
+  order = order.ravel()
   return np.sort(order[order < size][:count])
 
 
@@ -189,14 +185,16 @@ def map_blocks(
   description: str,
   slot: _resume.Slot = _UNSAVED,
 ) -> PyTree:
-  """`map_rows` from host to host, compiled once whatever `count` is.
+  """`map_rows` from host to host. On a CPU it compiles once, whatever `count` is.
 
   `rows` fetches the inputs of one block, so that they need not fit in memory.
   """
-  size = max(chunk_size * jax.device_count() * _CHUNKS_PER_BLOCK, 1)
+  _errors.check_number("chunk_size", chunk_size, 1, whole=True)
+  chunks, chunk_size = _devices.policy().block_shape(count, chunk_size)
+  size = jax.device_count() * chunks * chunk_size
   shared = on_every_device(shared, size)
 
-  def arguments(start: int) -> tuple[Any, np.ndarray]:
+  def arguments(start: int) -> tuple[PyTree, np.ndarray]:
     part = slice(start, min(start + size, count))
     places = spread(part.stop - start, size, chunk_size)
     block, live = place((rows(part), np.ones(len(places), bool)), places, size)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax._src import distributed
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -51,6 +52,23 @@ def is_relu(equation: Equation | None) -> bool:
 
 def matmul_precision() -> str | None:
   return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+
+def exchange(name: str, text: str) -> tuple[int, list[str]]:
+  """This process's number, and every process's text, without starting a backend."""
+  state, timeout_ms = distributed.global_state, 300_000
+  client: Any = state.client
+  client.key_value_set(f"twinfuzz/{name}/{state.process_id}", text)
+  return state.process_id, [
+    client.blocking_key_value_get(f"twinfuzz/{name}/{i}", timeout_ms)
+    for i in range(state.num_processes)
+  ]
+
+
+def set_local_device_ids(ids: list[int]) -> None:
+  """As that argument of `jax.distributed.initialize`, unless it was given."""
+  if jax.config.values["jax_cuda_visible_devices"] == "all":
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, ids)))
 
 
 def set_lowering(

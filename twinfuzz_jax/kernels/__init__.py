@@ -4,7 +4,7 @@ Images are `[B, H, W, C]` floats in [0, 1]; every kernel but the convolutions
 also takes a single `[H, W, C]` example. Norms and means are per image.
 """
 
-from twinfuzz_jax._runtime._chunks import use_all_cores
+from twinfuzz_jax._runtime._devices import BFLOAT16, use_all_cores
 from twinfuzz_jax.kernels._budget import (
   Budget,
   distance,
@@ -21,7 +21,7 @@ from twinfuzz_jax.kernels._conv._fused import conv_relu_pool
 from twinfuzz_jax.kernels._conv._grouped import Padding, Pair, max_pool, sum_pool
 from twinfuzz_jax.kernels._conv._grouped import conv as grouped_conv
 from twinfuzz_jax.kernels._conv._native import kernel_path
-from twinfuzz_jax.kernels._conv._trilinear import BFLOAT16, precision
+from twinfuzz_jax.kernels._conv._trilinear import precision
 from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc
 from twinfuzz_jax.kernels._losses import (
   cross_entropy,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _resize
+from twinfuzz_jax._runtime import _devices
 
 Arrays = dict[str, jax.Array]
 
@@ -23,8 +24,8 @@ def check_channel_order(order: str, input_shape: tuple[int, ...]) -> None:
     raise _errors.unknown("channel order", order, CHANNEL_ORDERS)
   if order != "rgb" and input_shape[-1] != 3:
     raise _errors.InputError(
-      f"--channel_order={order} needs a model of three colour channels, but this one "
-      f"takes {input_shape[-1]}. Leave it out."
+      f"`channel_order={order!r}` needs a model of three colour channels, but this "
+      f"one takes {input_shape[-1]}. Leave it out."
     )
 
 
@@ -171,13 +172,7 @@ class Classifier:
   def chunk_size(self) -> int:
     """How many images one device takes at once by default."""
     floats = math.prod(self.input_shape) + sum(math.prod(x.shape) for x in self.layers)
-    # On a CPU a chunk's activations should stay in the cache; but each chunk reads all
-    # the weights, so a deep model takes eight images if that needs little memory.
-    # An accelerator has to hold them some ten times over for a second derivative,
-    # with as much to spare.
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    room = memory / (4 * 20) if memory else min(max(5 * 2**18, 8 * floats), 2**23)
-    return 2 ** int(math.log2(min(max(room / floats, 1), 4096)))
+    return _devices.policy().chunk_size(floats)
 
   def __repr__(self) -> str:
     return f"Classifier({self.network!r})"

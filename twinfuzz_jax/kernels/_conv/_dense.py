@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.kernels._conv import _native, _trilinear
 
 Pair = tuple[int, int]
@@ -56,7 +56,7 @@ def _convolve(
     padding, lhs_dilation = ((0, 0), (0, 0)), (1, 1)
   layouts = ("NHWC", "HWIO", "NHWC")
   geometry, dtype = (strides, padding, lhs_dilation, rhs_dilation, layouts), x.dtype
-  if precision == _trilinear.BFLOAT16:  # XLA honours it in matrix products only.
+  if precision == _devices.BFLOAT16:  # XLA honours it in matrix products only.
     x, w, precision = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16), "default"
   return jax.lax.conv_general_dilated(
     x, w, *geometry, precision=precision, preferred_element_type=dtype

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax._runtime import _progress
+from twinfuzz_jax._runtime import _devices, _progress
 
 PLAIN = "plain"
 
@@ -52,4 +52,4 @@ def corner(padding: Any) -> dict[str, np.int32]:
 
 def kernel_path() -> str:
   """Which code runs the convolutions: avx512, avx2, portable or plain."""
-  return load() if jax.default_backend() == "cpu" else PLAIN
+  return load() if _devices.policy().kind == "cpu" else PLAIN

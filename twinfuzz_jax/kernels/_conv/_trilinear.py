@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from twinfuzz_jax._runtime import _jax_internals as internals
 
 IMAGE, WEIGHTS, OUTPUT = range(3)
-BFLOAT16 = "BF16_BF16_F32"  # A precision: factors in 16 bits, sums in 32.
 
 
 def precision() -> str | None:
