@@ -5,12 +5,13 @@ from twinfuzz_jax.fuzzing._cases import Cases
 from twinfuzz_jax.fuzzing._cases import from_arrays as cases_from_arrays
 from twinfuzz_jax.fuzzing._cases import hashes as image_hashes
 from twinfuzz_jax.fuzzing._contract import check_contract
-from twinfuzz_jax.fuzzing._engine._crafted import known_as, sharing
+from twinfuzz_jax.fuzzing._engine._crafted import CandidateCache, known_as, sharing
 from twinfuzz_jax.fuzzing._engine._loop import Campaign
 from twinfuzz_jax.fuzzing._engine._step import last_child
 from twinfuzz_jax.fuzzing._feedback import along_lineage, best_of_lineage, new_coverage
 from twinfuzz_jax.fuzzing._feedback import gains as coverage_gains
 from twinfuzz_jax.fuzzing._fuzz import Findings, fuzz
+from twinfuzz_jax.fuzzing._mutation import mutate_once
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 from twinfuzz_jax.fuzzing._options import Options, with_defaults
 from twinfuzz_jax.fuzzing._parts import (
@@ -28,6 +29,7 @@ from twinfuzz_jax.fuzzing._parts import (
 )
 from twinfuzz_jax.fuzzing._schedulers import weighted_pool
 from twinfuzz_jax.fuzzing._stats import Stats
+from twinfuzz_jax.fuzzing._threat_check import check_threat
 
 # The other names above serve this project's own layers, and may change.
 __all__ = [

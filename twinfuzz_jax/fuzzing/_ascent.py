@@ -5,27 +5,53 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, kernels
+from twinfuzz_jax import _errors, kernels, threats
 from twinfuzz_jax.fuzzing import _parts
-from twinfuzz_jax.fuzzing._observation import Observation, PyTree
+from twinfuzz_jax.fuzzing._observation import NoGradients, Observation, PyTree
 
 _RULES = ("steepest", "raw", "rms")
 
 
-def direction(objective: _parts.Objective, seen: Observation, rule: str) -> jax.Array:
-  """The move of size 1 up an objective, by one of `ascend`'s rules."""
+def _unit_rms(gradient: PyTree) -> PyTree:
+  leaves = jax.tree.leaves(gradient)
+  values = leaves[0] if len(leaves) == 1 else jnp.concatenate([*map(jnp.ravel, leaves)])
+  rms = jnp.sqrt(jnp.square(values).mean())
+  return jax.tree.map(lambda g: g / (rms + 1e-5), gradient)
 
-  def height(image: jax.Array) -> jax.Array:
-    return _parts.one_number("An objective", objective(seen.replace(image=image)))
 
-  precision = kernels.BFLOAT16 if seen._context.bfloat16 else kernels.precision()
+def direction(
+  objective: _parts.Objective, seen: Observation, rule: str
+) -> threats.Parameters:
+  """The move of size 1 up an objective, by one of `ascend`'s rules.
+
+  It has the structure of `seen.parameters`: under the ball, it is an image.
+  """
+  threat, origin, parameters = seen.budget, seen.origin, seen.parameters
+  if not threats.is_differentiable(threat):
+    raise NoGradients(
+      f"The threat {threats.name_of(threat)} has no gradients for a mutator to follow."
+    )
+
+  def height(parameters: threats.Parameters) -> jax.Array:
+    value = objective(seen.replace(parameters=parameters))
+    return _parts.one_number("An objective", value)
+
+  precision = seen._context.search_precision or kernels.precision()
   with jax.default_matmul_precision(precision):
-    gradient = jax.grad(height)(seen.image)
+    gradient = threats.gradient(height, parameters)
   if rule == "steepest":
-    return seen.budget.eps * kernels.steepest(gradient, seen.budget.norm)
-  if rule == "rms":
-    return gradient / (jnp.sqrt(jnp.square(gradient).mean()) + 1e-5)
-  return gradient
+    return threats.steepest(threat, origin, parameters, gradient)
+  if threats.is_ball(threat):
+    return _unit_rms(gradient) if rule == "rms" else gradient
+  # Step sizes are made for pixels, whose range is 1. So that they mean the same in any
+  # unit, each parameter is measured as a share of its own range.
+  halves = threats.steepest(threat, origin, parameters, gradient)
+
+  def times_range(move: PyTree) -> PyTree:
+    return jax.tree.map(lambda m, half: 2 * jnp.abs(half) * m, move, halves)
+
+  gradient = times_range(gradient)
+  return times_range(_unit_rms(gradient) if rule == "rms" else gradient)
 
 
 def ascend(
@@ -35,10 +61,12 @@ def ascend(
   step_size: float | _parts.Objective,
   rule: str = "steepest",
   jitter: float = 0.5,
-  transform: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+  transform: Callable[[PyTree, jax.Array], PyTree] | None = None,
   begin: Callable[[Observation, jax.Array], PyTree] | None = None,
 ) -> _parts.Mutator:
   """Successive steps up an objective; each iterate is a child.
+
+  It moves the threat's parameters, so it works under any differentiable threat.
 
   Args:
     objective: A scalar of one `Observation`.
@@ -46,10 +74,16 @@ def ascend(
     step_size: See `rule`. A function gives each lineage its own, from its seed.
     rule: "steepest" moves `step_size * eps` in the budget's norm (for Linf, along
       the gradient's sign); "raw" moves `step_size` times the gradient, and "rms"
-      times the gradient over its root mean square.
+      times the gradient over its root mean square. Under another threat, half of a
+      parameter's range takes the place of eps, and the last two rules measure each
+      parameter as a share of its range.
     jitter: Each step is scaled by a draw from U(1 - jitter, 1 + jitter).
     transform: `(move, key) -> move`, applied before the step size.
     begin: As in `Mutator`.
+
+  Example:
+    >>> fuzzing.ascend(lambda child: child.fol, steps=3, step_size=0.5).children
+    3
   """
   if rule not in _RULES:
     raise _errors.unknown("step rule", rule, _RULES)
@@ -69,7 +103,9 @@ def ascend(
       move = transform(move, transform_key)
     if jitter:
       size *= jax.random.uniform(size_key, (), float, 1 - jitter, 1 + jitter)
-    # The step itself projects, if the fuzzer is bounded.
+    # The engine projects, if the fuzzer is bounded.
+    if not threats.is_ball(parent.budget):
+      return parent.replace(parameters=threats.moved(parent.parameters, move, size))
     moved = kernels.mutate(parent.image, move, size, parent.origin, None)
     return parent.replace(image=moved)
 

@@ -7,9 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, kernels, models
+from twinfuzz_jax import _errors, kernels, models, threats
 
 PyTree = Any
+
+
+class NoParameters(_errors.InputError):
+  """A part set an image directly, under a threat that is not the ball."""
+
+
+class NoGradients(_errors.InputError):
+  """A part asked for a gradient, under a threat that has none."""
 
 
 @jax.tree_util.register_dataclass
@@ -18,12 +26,15 @@ class Context:
   """What all rows of a step share. At most one twin is given."""
 
   subject: models.Classifier
-  budget: kernels.Budget
+  budget: threats.Threat
   vulnerable: models.Classifier | None = None
   resistant: models.Classifier | None = None
   prepared: PyTree = None
   run_state: PyTree = None
-  bfloat16: bool = dataclasses.field(default=False, metadata={"static": True})
+  # Of an objective's gradient; with None, whichever is in force.
+  search_precision: str | None = dataclasses.field(
+    default=None, metadata={"static": True}
+  )
 
   @property
   def twin(self) -> models.Classifier | None:
@@ -35,12 +46,13 @@ class Observation:
   """One image `[H, W, C]` in a fuzzing step.
 
   Each property is computed when first read, so an unread one costs nothing, and
-  is differentiable in `image`.
+  is differentiable in `image` and `parameters`.
 
   Attributes:
     origin: The clean image that this one descends from.
     label: The origin's label.
-    target: The class that `model` gave the root seed; needs no label.
+    target: The class to move away from, unlike an attack's target: the one that
+      `model` gave the root seed. It needs no label.
     entry_state: The mutator's; children inherit it.
     seed_state: The feedback's, shared by a root seed's lineage.
     visit_state: From `Mutator.begin`, for this visit alone.
@@ -56,14 +68,47 @@ class Observation:
   seed_state: PyTree = None
   visit_state: PyTree = None
   is_seed: jax.Array | bool = True
+  _parameters: threats.Parameters = None  # None for the ball, where they are `image`.
+  _origin_logits: jax.Array | None = None  # If they are known already.
 
   def replace(self, **changes: Any) -> "Observation":
-    """The same lineage with another `image` or `entry_state`."""
+    """The same lineage with another `image`, `parameters` or `entry_state`.
+
+    New parameters make a new image. A new image alone has parameters only under the
+    ball.
+    """
+    if "parameters" in changes:
+      image = parameters = changes.pop("parameters")
+      if not threats.is_ball(self.budget):
+        image = self.budget.apply(self.origin, parameters).astype(self.origin.dtype)
+        image = jnp.clip(jnp.where(jnp.isfinite(image), image, self.origin), 0, 1)
+        changes["_parameters"] = parameters
+      changes["image"] = image
+    elif "image" in changes:
+      changes["_parameters"] = None
     return dataclasses.replace(self, **changes)
 
   @property
-  def budget(self) -> kernels.Budget:
+  def budget(self) -> threats.Threat:
+    """The threat. Only the ball, a `kernels.Budget`, has an `eps` and a `norm`."""
     return self._context.budget
+
+  @property
+  def parameters(self) -> threats.Parameters:
+    """The threat's change that makes `image` of `origin`; for the ball, `image`."""
+    if threats.is_ball(self.budget):
+      return self.image
+    if self._parameters is None:
+      raise NoParameters(
+        f"Under the threat {threats.name_of(self.budget)}, a mutator must return "
+        "parent.replace(parameters=...). An image alone will do only within a ball."
+      )
+    return self._parameters
+
+  @property
+  def severity(self) -> jax.Array:
+    """How strong that change is, in the threat's unit."""
+    return self.budget.severity(self.origin, self.parameters)
 
   @property
   def prepared(self) -> PyTree:
@@ -89,6 +134,12 @@ class Observation:
   def logits(self) -> jax.Array:
     """`[K]`, from `model`."""
     return self._pass[0]
+
+  @functools.cached_property
+  def origin_logits(self) -> jax.Array:
+    """`[K]`, from `model` on the clean origin."""
+    known = self._origin_logits
+    return self.model(self.origin) if known is None else known
 
   @functools.cached_property
   def vulnerable_logits(self) -> jax.Array:
@@ -123,13 +174,13 @@ class Observation:
 
   def neurons(self, scaling: str = "none") -> jax.Array:
     """`[N]`; see `kernels.neurons`."""
-    return kernels.neurons([each[None] for each in self.layer_outputs], scaling)[0]
+    return kernels.neurons([out[None] for out in self.layer_outputs], scaling)[0]
 
   def under(self, model: models.Classifier) -> "Observation":
     """The same image as another model sees it."""
     alone = {"subject": model, "vulnerable": None, "resistant": None}
     context = dataclasses.replace(self._context, **alone)  # type: ignore[arg-type]
-    return self.replace(_context=context)
+    return self.replace(_context=context, _origin_logits=None)
 
   @functools.cached_property
   def gradient(self) -> jax.Array:
@@ -147,11 +198,24 @@ class Observation:
 
   @property
   def distance(self) -> jax.Array:
-    """From the origin, in the budget's norm."""
-    return kernels.distance(self.image, self.origin, self.budget.norm)
+    """From the origin, in the ball's norm; under another threat, in Linf."""
+    norm = self.budget.norm if threats.is_ball(self.budget) else "linf"
+    return kernels.distance(self.image, self.origin, norm)
 
   @property
   def relative_distance(self) -> jax.Array:
     """The L2 distance from the origin, over the origin's own length."""
     size = jnp.maximum(kernels.length(self.origin, "l2"), 1e-12)
     return kernels.distance(self.image, self.origin, "l2") / size
+
+
+def observe(
+  context: Context,
+  parameters: threats.Parameters,
+  origin: jax.Array,
+  label: jax.Array,
+  target: jax.Array,
+) -> Observation:
+  """The image that these parameters make of the origin."""
+  unchanged = Observation(origin, origin, label, target, context)
+  return unchanged.replace(parameters=parameters)

@@ -50,7 +50,8 @@ class Mutator:
   """Proposes a parent's children.
 
   Attributes:
-    step: (parent, key) -> `parent.replace(image=...)`, with a new `entry_state` if any.
+    step: (parent, key) -> `parent.replace(parameters=...)`, with a new `entry_state` if
+      any. Under the ball alone, `image=...` means the same.
     children: C, the most mutations in one visit.
     chained: Each child comes from the one before; else all are siblings.
     init: (seed) -> its `entry_state`.
@@ -225,13 +226,16 @@ class Fuzzer:
     queue_filters: Feedback may queue a child that passes all.
     feedback: With None, nothing is queued.
     scores: Stored with each case, beside its SSIM and distance.
-    bounded: Seeds and children are projected onto the budget's ball.
+    bounded: Seeds and children are projected onto the threat's limit. Only the ball
+      allows False.
     needs_twin: It reads `vulnerable_logits`, so a lone model gets a twin.
     seed_attack: The attacks that make candidates by default; with none, clean images.
     prepare: (subject, training images, seed) -> what parts read as `prepared`: by name,
       an array, a dictionary of arrays, or a model.
     given: Further models for `prepared`, which the user supplied.
     check: Raises `InputError` for a subject that the method cannot work on.
+    needs_ball: It works on pixels, and refuses any threat but the ball.
+    name: What messages call it.
   """
 
   mutator: Mutator | None
@@ -249,6 +253,8 @@ class Fuzzer:
   )
   given: Mapping[str, models.Classifier] = dataclasses.field(default_factory=dict)
   check: Callable[[models.Classifier], object] = _no_state
+  needs_ball: bool = False
+  name: str = ""
 
   def __post_init__(self) -> None:
     _check_calls(self, prepare="subject, split, seed", check="subject")

@@ -11,7 +11,7 @@ from twinfuzz_jax import _files
 _KEPT = 4  # The most pools at once. A large one lies in a temporary file.
 
 
-class Pool:
+class CandidateCache:
   """The candidates crafted so far, by their origin's row in the split."""
 
   def __init__(self) -> None:
@@ -34,9 +34,9 @@ class Pool:
     return images
 
 
-_pools: contextvars.ContextVar[dict[Hashable, Pool] | None]
+_pools: contextvars.ContextVar[dict[Hashable, CandidateCache] | None]
 _pools = contextvars.ContextVar("pools", default=None)
-current: contextvars.ContextVar[Pool | None]
+current: contextvars.ContextVar[CandidateCache | None]
 current = contextvars.ContextVar("pool", default=None)
 
 
@@ -56,7 +56,7 @@ def known_as(key: Callable[[], Hashable]) -> Iterator[None]:
   pool = None
   if (pools := _pools.get()) is not None:
     name = key()
-    pool = pools[name] = pools.pop(name, Pool())  # Now the latest.
+    pool = pools[name] = pools.pop(name, CandidateCache())  # Now the latest.
     if len(pools) > _KEPT:
       del pools[next(iter(pools))]
   token = current.set(pool)

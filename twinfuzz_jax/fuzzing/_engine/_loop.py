@@ -14,7 +14,7 @@ import numpy as np
 from twinfuzz_jax import _errors, attacks, data, kernels, models
 from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _stats
-from twinfuzz_jax.fuzzing._engine import _harvest, _queue, _seeds, _step
+from twinfuzz_jax.fuzzing._engine import _crafted, _harvest, _queue, _seeds, _step
 from twinfuzz_jax.fuzzing._engine._harvest import Batch
 from twinfuzz_jax.fuzzing._observation import Context, Observation
 
@@ -62,6 +62,7 @@ class Campaign:
     resistant: models.Classifier | None = None,
     starts: np.ndarray | None = None,
     prepared: Any = None,
+    candidates: _crafted.CandidateCache | None = None,
   ) -> None:
     context = Context(subject, budget, vulnerable, resistant)
     _check(fuzzer, context, split)
@@ -80,7 +81,7 @@ class Campaign:
       context,
       prepared=prepared,
       run_state=jax.tree.map(np.asarray, run_state),
-      bfloat16=options.bfloat16,
+      search_precision=kernels.BFLOAT16 if options.bfloat16 else None,
     )
     self._fuzzer, self._options = fuzzer, options
     self._size, self._chunk_size = options.batch_size or 1, options.chunk_size or 1
@@ -93,7 +94,7 @@ class Campaign:
       attacks.named([a], {})[0] if isinstance(a, str) else a for a in chosen
     ]
     self._seeds = _seeds.Seeds(
-      fuzzer, self._context, split, starts, seed_attack, options
+      fuzzer, self._context, split, starts, seed_attack, options, candidates
     )
     self.stats.seed_seconds = time.perf_counter() - began
 

@@ -52,11 +52,12 @@ class Seeds:
     starts: np.ndarray | None,
     seed_attack: Sequence[attacks.Attack],
     options: _options.Options,
+    cache: _crafted.CandidateCache | None,
   ) -> None:
     self._fuzzer, self._context, self._options = fuzzer, context, options
     self._starts, self._attacks = starts, seed_attack if starts is None else ()
     self._are_clean = starts is None and not seed_attack
-    self._shared, self._warned = _crafted.current.get(), False
+    self._shared, self._warned = cache or _crafted.current.get(), False
     self.removed: collections.Counter[str] = collections.Counter()
     self.candidates = self.count = self._next = 0
     self.thresholds = {
