@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _attack
 
 DLR_CLASSES = 4  # With fewer, the targeted loss is a plain difference of logits.
 
@@ -70,7 +70,7 @@ def _search(
   def visit(x: jax.Array) -> tuple[_Point, jax.Array]:
     def score(x: jax.Array) -> tuple[jax.Array, jax.Array]:
       logits = classifier(x)
-      return loss(logits), _driver.is_error(logits, label)
+      return loss(logits), _attack.is_error(logits, label)
 
     (value, wrong), gradient = jax.value_and_grad(score, has_aux=True)(x)
     return _Point(x, value, kernels.steepest(gradient, budget.norm)), wrong
@@ -109,12 +109,12 @@ def _search(
   zero, size, never = jnp.int32(0), jnp.float32(2 * budget.eps), jnp.float32(-jnp.inf)
   x = first.image
   start = _Search(zero, first, first, x, size, zero, never, x, wrong)
-  end = _driver.repeat(step, start, lambda s: s.turn < steps, lambda s: s.broken)
+  end = _attack.repeat(step, start, lambda s: s.turn < steps, lambda s: s.broken)
   return jnp.where(end.broken, end.error, end.best.image), end.broken
 
 
 @functools.cache
-def apgd_ce(*, steps: int = 100) -> _driver.Attack:
+def apgd_ce(*, steps: int = 100) -> _attack.Attack:
   """APGD up the cross-entropy, from a random point at the edge of the ball."""
   _errors.check_number("steps of apgd_ce", steps, 1, whole=True)
 
@@ -128,11 +128,11 @@ def apgd_ce(*, steps: int = 100) -> _driver.Attack:
     loss = functools.partial(kernels.log_odds, labels=label)
     return _search(loss, steps, classifier, image, label, budget, key)[0]
 
-  return _driver.Attack("apgd_ce", perturb, passes=2 * steps, settings={"steps": steps})
+  return _attack.Attack("apgd_ce", perturb, passes=2 * steps, settings={"steps": steps})
 
 
 @functools.cache
-def apgd_t(*, steps: int = 100, targets: int = 9) -> _driver.Attack:
+def apgd_t(*, steps: int = 100, targets: int = 9) -> _attack.Attack:
   """APGD towards each of the leading wrong classes in turn. Any error counts."""
   _errors.check_number("steps of apgd_t", steps, 1, whole=True)
   _errors.check_number("targets of apgd_t", targets, 1, whole=True)
@@ -155,9 +155,9 @@ def apgd_t(*, steps: int = 100, targets: int = 9) -> _driver.Attack:
       return turn + 1, jnp.where(broken, found, x), broken | wrong
 
     start = (jnp.int32(0), image, jnp.bool(False))
-    return _driver.repeat(aim, start, lambda c: c[0] < len(rivals), lambda c: c[2])[1]
+    return _attack.repeat(aim, start, lambda c: c[0] < len(rivals), lambda c: c[2])[1]
 
   settings = {"steps": steps, "targets": targets}
-  return _driver.Attack(
+  return _attack.Attack(
     "apgd_t", perturb, passes=2 * steps * targets, settings=settings
   )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _attack
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def cw(
   learning_rate: float = 0.01,
   constant: float = 1e-3,
   confidence: float = 0.0,
-) -> _driver.Attack:
+) -> _attack.Attack:
   """Returns the closest error found, or else the image itself.
 
   Args:
@@ -49,7 +49,7 @@ def cw(
       x = (jnp.tanh(w) + 1) / 2
       logits, squared = classifier(x), jnp.square(x - image).sum()
       short = confidence - kernels.margin(logits, label)
-      wrong = _driver.is_error(logits, label) & (short <= 0)
+      wrong = _attack.is_error(logits, label) & (short <= 0)
       # Aiming past the margin that replay needs lets the iterates cross it.
       hinge = jnp.maximum(short + 2 * kernels.slack(jax.lax.stop_gradient(logits)), 0)
       return squared + weight * hinge, (x, jnp.where(wrong, squared, jnp.inf))
@@ -83,4 +83,4 @@ def cw(
     return jax.lax.fori_loop(0, rounds, search, start)[-1][0]
 
   passes = steps * rounds  # Two a step, but most rounds end early.
-  return _driver.Attack("cw", perturb, minimal=True, passes=passes, settings=settings)
+  return _attack.Attack("cw", perturb, minimal=True, passes=passes, settings=settings)

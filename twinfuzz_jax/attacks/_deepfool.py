@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _attack
 
 
 @functools.cache
 def deepfool(
   *, steps: int = 50, candidates: int = 10, overshoot: float = 0.02
-) -> _driver.Attack:
+) -> _attack.Attack:
   """The L2 attack. Iterates are clipped to [0, 1]; misclassified images stay put.
 
   Args:
@@ -62,6 +62,6 @@ def deepfool(
 
   settings = {"steps": steps, "candidates": candidates, "overshoot": overshoot}
   passes = min(steps, 10) * (candidates + 1)
-  return _driver.Attack(
+  return _attack.Attack(
     "deepfool", perturb, minimal=True, passes=passes, settings=settings
   )

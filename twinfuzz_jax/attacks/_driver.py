@@ -1,43 +1,18 @@
 """Runs any attack over a batch, and trusts it with neither budget nor verdict."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax import _errors, data, kernels, models
+from twinfuzz_jax import _errors, data, kernels, models, threats
 from twinfuzz_jax._runtime import _chunks, _progress, _resume
+from twinfuzz_jax.attacks._attack import Attack, check_threat
 
 # A chunk costs as much as its slowest image, padding and all, so long attacks get
 # small ones.
 _LONG, _LONG_CHUNK = 150, 32
-
-T = TypeVar("T")
-Perturb = Callable[
-  [models.Classifier, jax.Array, jax.Array, kernels.Budget, jax.Array], jax.Array
-]
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Attack:
-  """A way to perturb one image. The driver adds batching and compilation.
-
-  Attributes:
-    perturb: (classifier, image [H, W, C], label [], budget, key) -> image. Pure.
-    minimal: It seeks the nearest error and knows no budget.
-    passes: Roughly its passes through the model, for time estimates.
-  """
-
-  name: str
-  perturb: Perturb
-  _: dataclasses.KW_ONLY
-  minimal: bool = False
-  passes: int = 40
-  settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Result(NamedTuple):
@@ -45,8 +20,10 @@ class Result(NamedTuple):
 
   Attributes:
     success: Misclassified, whether or not the clean image was.
-    distances: From the clean image, in the budget's norm.
-    bad_gradients: Zero or not finite, so the attack had no guidance.
+    distances: From the clean image, in the budget's norm; under another threat, the
+      severities.
+    bad_gradients: Zero or not finite, so the attack had no guidance. Under another
+      threat than the ball, that of its parameters where a failed attack ended.
   """
 
   images: np.ndarray
@@ -55,56 +32,93 @@ class Result(NamedTuple):
   distances: np.ndarray
   bad_gradients: np.ndarray
 
+  @property
+  def parameters(self) -> threats.Parameters:
+    """The threat's parameters that make each image; for the ball, the images."""
+    return self.images
 
-# `Result`, and whether projection pulled the image back. Checkpoints name its fields.
+
+class _ThreatResult(Result):
+  """Parameters are an attribute and no field, since programs unpack a `Result`."""
+
+  parameters: threats.Parameters = None
+
+
+class _Setup(NamedTuple):
+  """What all images share. Its leaves, in this order, name the checkpoint."""
+
+  attack: Attack
+  classifier: models.Classifier
+  threat: threats.Threat
+  radius: float  # Of the ball that results are projected onto; infinite for none.
+  seed: np.uint32
+
+
 class _Judged(NamedTuple):
-  images: np.ndarray
-  predictions: np.ndarray
-  success: np.ndarray
-  distances: np.ndarray
-  bad_gradients: np.ndarray
-  clipped: np.ndarray
+  """`Result` for one image, and more. Checkpoints name its fields."""
+
+  images: jax.Array
+  predictions: jax.Array
+  success: jax.Array
+  distances: jax.Array
+  bad_gradients: jax.Array
+  clipped: jax.Array  # Projection pulled it back.
+  parameters: threats.Parameters  # None for the ball, whose parameters are the image.
 
 
-def is_error(logits: jax.Array, label: jax.Array) -> jax.Array:
-  """Misclassified, by so much that the driver's own pass will agree."""
-  return kernels.margin(logits, label) > kernels.slack(logits)
+def _check_shapes(
+  setup: _Setup, proposed: threats.Parameters, unchanged: threats.Parameters
+) -> None:
+  found, wanted = threats.shapes_of(proposed), threats.shapes_of(unchanged)
+  if found != wanted:
+    name = threats.name_of(setup.threat)
+    what = "one image" if threats.is_ball(setup.threat) else f"parameters of {name},"
+    raise _errors.InputError(
+      f"The attack {setup.attack.name} returned shape {found}; it must return {what} "
+      f"of shape {wanted}."
+    )
 
 
-def repeat(
-  step: Callable[[T], T], start: T, more: Callable[[T], Any], done: Callable[[T], Any]
-) -> T:
-  """Steps while `more`, which is alike for all images, until a whole chunk is `done`.
+def _has_bad_gradient(
+  setup: _Setup, image: jax.Array, label: jax.Array, parameters: threats.Parameters
+) -> jax.Array:
+  def loss(parameters: threats.Parameters) -> jax.Array:
+    changed = threats.image_of(setup.threat, image, parameters)
+    return kernels.log_odds(setup.classifier(changed), label)
 
-  An image that is done is stepped on with the rest, so `step` must keep its result.
-  The shared counter spares `vmap` from masking the whole state at every step.
-  """
-  return jax.lax.while_loop(lambda c: more(c) & ~_chunks.all_rows(done(c)), step, start)
+  leaves = jax.tree.leaves(threats.gradient(loss, parameters))
+  finite = jnp.array([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+  return ~(finite & jnp.array([leaf.any() for leaf in leaves]).any())
 
 
 # An attack stops at a margin far below the rounding of a GPU's or TPU's default
 # products, so it must search at the precision that its result is judged at.
 @jax.default_matmul_precision("highest")
-def _attack_one(shared: Any, row: Any) -> _Judged:
-  attack, classifier, budget, radius, seed = shared
-  image, label, identity = row
-  key = jax.random.fold_in(jax.random.key(seed), identity)
-  moved = attack.perturb(classifier, image, label, budget, key)
-  if jnp.shape(moved) != image.shape:
-    raise _errors.InputError(
-      f"The attack {attack.name} returned shape {jnp.shape(moved)}; it must return "
-      f"one image of shape {image.shape}."
-    )
-  moved = jnp.where(jnp.isfinite(moved), moved, image).astype(image.dtype)
-  wanted = kernels.distance(jnp.clip(moved, 0, 1), image, budget.norm)
+def _attack_one(setup: _Setup, row: tuple[jax.Array, jax.Array, jax.Array]) -> _Judged:
+  attack, classifier, threat, radius, seed = setup
+  image, label, image_id = row
+  key = jax.random.fold_in(jax.random.key(seed), image_id)
+  proposed = attack.perturb(classifier, image, label, threat, key)
+  unchanged = threats.identity(threat, key, image)
+  _check_shapes(setup, proposed, unchanged)
+  bound = kernels.Budget(radius, threat.norm) if threats.is_ball(threat) else threat
+  parameters, changed = threats.enforce(bound, image, proposed, unchanged)
+  prediction = kernels.top_class(classifier(changed))
+  success, severity = prediction != label, threat.severity(image, parameters)
+
+  if threats.is_ball(threat):
+    pixels = jnp.clip(jnp.where(jnp.isfinite(proposed), proposed, image), 0, 1)
+    clipped = threat.severity(image, pixels) > 1.001 * radius + 1e-5
+    bad, parameters = _has_bad_gradient(setup, image, label, image), None
+  else:
+    clipped = threat.severity(image, proposed) > 1.001 * severity + 1e-5
+    # Not at the clean image, where a threat such as blur has no slope.
+    bad = jnp.bool(False)
+    if threats.is_differentiable(threat):
+      bad = ~success & _has_bad_gradient(setup, image, label, parameters)
   # A minimal attack knows no budget: past it, the attack has simply failed.
-  clipped = (wanted > 1.001 * radius + 1e-5) & (not attack.minimal)
-  moved = kernels.project(moved, image, kernels.Budget(radius, budget.norm))
-  prediction = kernels.top_class(classifier(moved))
-  gradient = jax.grad(lambda x: kernels.log_odds(classifier(x), label))(image)
-  usable = jnp.isfinite(gradient).all() & gradient.any()
-  distance = kernels.distance(moved, image, budget.norm)
-  return _Judged(moved, prediction, prediction != label, distance, ~usable, clipped)  # type: ignore[arg-type]
+  clipped &= not attack.minimal
+  return _Judged(changed, prediction, success, severity, bad, clipped, parameters)
 
 
 def check_like(
@@ -129,14 +143,14 @@ def run(
   classifier: models.Classifier,
   images: np.ndarray,
   labels: np.ndarray,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   *,
   seed: int = 0,
   ids: np.ndarray | None = None,
   project: bool = True,
   chunk_size: int | None = None,
 ) -> Result:
-  """Attacks each image, projects the outcome onto the budget and classifies it.
+  """Attacks each image, projects the change onto the budget and classifies it.
 
   It logs a warning if the attack left the budget, since projection weakens it.
 
@@ -145,11 +159,16 @@ def run(
     classifier: Its target.
     images: `[N, H, W, C]` in [0, 1].
     labels: `[N]`, the classes to move away from.
-    budget: The ball around each image.
+    budget: The ball around each image, or any other `Threat`.
     seed: With an image's id, decides its randomness.
     ids: `[N]`; by default the row numbers.
-    project: False leaves a minimal attack's outcome wherever it fell.
+    project: False lets a minimal attack's images lie outside the ball.
     chunk_size: Images per device at once; by default the model's.
+
+  Example:
+    >>> result = attacks.run(attacks.fgsm(), model, split.images, split.labels, budget)
+    >>> bool(result.distances.max() <= 0.1001)
+    True
   """
   inputs = (attack, classifier, images, labels, budget)
   result, warnings = run_with_warnings(
@@ -160,14 +179,17 @@ def run(
   return result
 
 
-def _about_clipping(attack: Attack, clipped: np.ndarray) -> list[str]:
+def _clipping_warnings(
+  attack: Attack, threat: threats.Threat, clipped: np.ndarray
+) -> list[str]:
   if not clipped.any():
     return []
+  limit = "`eps=`" if threats.is_ball(threat) else "the threat's limit"
   return [
     f"The attack {attack.name} left the budget on {clipped.sum():,} of "
     f"{len(clipped):,} images ({clipped.mean():.1%}), which were clipped back into it. "
     "That weakens the attack, so the model may look more robust than it is. To keep "
-    "its changes whole, raise eps."
+    f"its changes whole, raise {limit}."
   ]
 
 
@@ -176,7 +198,7 @@ def run_with_warnings(
   classifier: models.Classifier,
   images: np.ndarray,
   labels: np.ndarray,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   *,
   seed: int,
   ids: np.ndarray | None = None,
@@ -187,30 +209,41 @@ def run_with_warnings(
   split = data.from_arrays(images, labels)
   labels = split.require_labels()
   check_inputs(classifier, split.image_shape, labels)
+  threats.check(budget, split.image_shape)
+  check_threat(attack, budget)
   ids = np.asarray(np.arange(len(split)) if ids is None else ids, np.int32)
+  radius = np.inf
   # With no budget at all, even a minimal attack may not move.
-  radius = budget.eps if project or not attack.minimal or not budget.eps else np.inf
+  if threats.is_ball(budget) and (project or not attack.minimal or not budget.eps):
+    radius = float(budget.eps)
   if chunk_size is None:
     chunk_size = classifier.chunk_size
     if attack.passes > _LONG and jax.default_backend() == "cpu":
       chunk_size = min(chunk_size, _LONG_CHUNK)
-  shared = (attack, classifier, budget, float(radius), np.uint32(seed))
-  identity = (
+  setup = _Setup(attack, classifier, budget, radius, np.uint32(seed))
+  identity = [
     attack.name,
     repr(attack.settings),
-    shared,
+    setup,
     split.stored.pixels,
     labels,
     ids,
-  )
+  ]
+  if not threats.is_ball(budget):  # Two threats may have the same limit.
+    identity.append(str(jax.tree.structure(budget)))
   with _resume.loop(identity) as slot:
-    *result, clipped = _chunks.map_blocks(
+    *fields, clipped, parameters = _chunks.map_blocks(
       _attack_one,
-      shared,
+      setup,
       lambda part: (split.take(part), labels[part], ids[part]),
       len(split),
       chunk_size,
       attack.name,
       slot,
     )
-  return Result(*result), _about_clipping(attack, clipped)
+  warnings = _clipping_warnings(attack, budget, clipped)
+  if threats.is_ball(budget):
+    return Result(*fields), warnings
+  result = _ThreatResult(*fields)
+  result.parameters = parameters
+  return result, warnings

@@ -1,4 +1,4 @@
-"""FGSM, BIM, MIM and PGD: steepest ascent of a loss inside the ball.
+"""FGSM, BIM, MIM and PGD: steepest ascent of a loss under any differentiable threat.
 
 The cross-entropy is ascended through `kernels.log_odds`, which has the same
 direction and never underflows. Factories are cached, so that equal settings
@@ -6,15 +6,31 @@ share their compiled code.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax import _errors, kernels, models, threats
+from twinfuzz_jax.attacks import _attack
 
 _LOSSES = {"cross_entropy": kernels.log_odds, "margin": kernels.margin}
+
+
+class _State(NamedTuple):
+  parameters: threats.Parameters
+  momentum: threats.Parameters
+  worst: threats.Parameters  # The misclassified iterate with the greatest margin.
+  worst_margin: jax.Array
+
+
+def _with_momentum(
+  momentum: threats.Parameters, slope: threats.Parameters, decay: float
+) -> threats.Parameters:
+  length = sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(slope))
+  return jax.tree.map(
+    lambda m, g: decay * m + kernels.finite(g / length), momentum, slope
+  )
 
 
 def _ascent(
@@ -26,7 +42,7 @@ def _ascent(
   decay: float = 0.0,
   random_start: bool = False,
   keep_errors: bool = False,
-) -> _driver.Attack:
+) -> _attack.Attack:
   _errors.check_number(f"steps of {name}", steps, 1, whole=True)
   _errors.check_number(f"step_size of {name}", step_size, 0)
   if loss not in _LOSSES:
@@ -36,44 +52,55 @@ def _ascent(
     classifier: models.Classifier,
     image: jax.Array,
     label: jax.Array,
-    budget: kernels.Budget,
+    threat: threats.Threat,
     key: jax.Array,
-  ) -> jax.Array:
-    def score(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-      logits = classifier(x)
+  ) -> threats.Parameters:
+    def score(parameters: threats.Parameters) -> tuple[jax.Array, jax.Array]:
+      logits = classifier(threats.image_of(threat, image, parameters))
       return _LOSSES[loss](logits, label), kernels.margin(logits, label)
 
-    def step(_: int, carry: Any) -> Any:
-      x, momentum, worst, worst_margin = carry
-      gradient, margin = jax.grad(score, has_aux=True)(x)
-      worst = jnp.where(margin > worst_margin, x, worst)
+    def step(_: int, s: _State) -> _State:
+      slope, margin = threats.gradient_and_aux(score, s.parameters)
+      momentum = s.momentum
       if decay:
-        gradient = kernels.finite(gradient / jnp.abs(gradient).sum())
-        gradient = momentum = decay * momentum + gradient
-      direction = kernels.steepest(gradient, budget.norm)
-      x = kernels.mutate(x, direction, step_size * budget.eps, image, budget)
-      return x, momentum, worst, jnp.fmax(margin, worst_margin)
+        slope = momentum = _with_momentum(momentum, slope, decay)
+      return _State(
+        threats.step_up(threat, image, s.parameters, slope, step_size),
+        momentum,
+        _attack.where(margin > s.worst_margin, s.parameters, s.worst),
+        jnp.fmax(margin, s.worst_margin),
+      )
 
-    start = kernels.uniform_in_ball(key, image, budget) if random_start else image
-    carry = (start, jnp.zeros_like(image), image, jnp.zeros(()))
-    last, _, worst, worst_margin = jax.lax.fori_loop(0, steps, step, carry)
+    unchanged = threats.identity(threat, key, image)
+    start = threat.sample(key, image) if random_start else unchanged
+    zeros = jax.tree.map(lambda p: jnp.zeros(jnp.shape(p)), start)
+    first = _State(start, zeros, unchanged, jnp.zeros(()))
+    end = jax.lax.fori_loop(0, steps, step, first)
     if not keep_errors:
-      return last
-    return jnp.where((worst_margin > 0) & ~(score(last)[1] > 0), worst, last)
+      return end.parameters
+    only_earlier = (end.worst_margin > 0) & ~(score(end.parameters)[1] > 0)
+    return _attack.where(only_earlier, end.worst, end.parameters)
 
   settings = {"steps": steps, "step_size": step_size, "loss": loss}
   settings |= {"decay": decay, "random_start": random_start}
-  return _driver.Attack(name, perturb, passes=2 * steps + 4, settings=settings)
+  return _attack.Attack(
+    name,
+    perturb,
+    passes=2 * steps + 4,
+    settings=settings,
+    any_threat=True,
+    needs_gradients=True,
+  )
 
 
 @functools.cache
-def fgsm() -> _driver.Attack:
+def fgsm() -> _attack.Attack:
   """One step of length eps (Goodfellow et al., 2015)."""
   return _ascent("fgsm", steps=1, step_size=1.0)
 
 
 @functools.cache
-def bim(*, steps: int = 10, step_size: float = 0.25) -> _driver.Attack:
+def bim(*, steps: int = 10, step_size: float = 0.25) -> _attack.Attack:
   """Projected steps of `step_size * eps` from the image (Kurakin et al., 2017)."""
   return _ascent("bim", steps=steps, step_size=step_size)
 
@@ -81,7 +108,7 @@ def bim(*, steps: int = 10, step_size: float = 0.25) -> _driver.Attack:
 @functools.cache
 def mim(
   *, steps: int = 10, step_size: float = 0.25, decay: float = 1.0
-) -> _driver.Attack:
+) -> _attack.Attack:
   """BIM along the running sum of L1-normalised gradients (Dong et al., 2018)."""
   return _ascent("mim", steps=steps, step_size=step_size, decay=decay)
 
@@ -89,7 +116,7 @@ def mim(
 @functools.cache
 def pgd(
   *, steps: int = 20, step_size: float | None = None, loss: str = "cross_entropy"
-) -> _driver.Attack:
+) -> _attack.Attack:
   """Projected steps from a uniform start in the ball (Madry et al., 2018).
 
   Returns the last iterate, unless only an earlier one was misclassified.

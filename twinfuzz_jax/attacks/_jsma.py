@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _attack
 
 MAX_FEATURES = 64 * 64 * 3  # Each step compares every pair.
 
@@ -28,7 +28,7 @@ def best_pair(a: jax.Array, b: jax.Array, free: jax.Array) -> tuple[jax.Array, .
 @functools.cache
 def jsma(
   *, theta: float = 1.0, gamma: float = 0.1, target: int | None = None
-) -> _driver.Attack:
+) -> _attack.Attack:
   """The targeted L0 attack, on logits.
 
   Args:
@@ -67,8 +67,8 @@ def jsma(
 
     start = (0, image.ravel(), image.ravel() < 1, jnp.bool(False))
     most = int(gamma * image.size / 2)
-    end = _driver.repeat(step, start, lambda c: c[0] < most, lambda c: c[3])
+    end = _attack.repeat(step, start, lambda c: c[0] < most, lambda c: c[3])
     return end[1].reshape(image.shape)
 
   settings = {"theta": theta, "gamma": gamma, "target": target}
-  return _driver.Attack("jsma", perturb, minimal=True, passes=500, settings=settings)
+  return _attack.Attack("jsma", perturb, minimal=True, passes=500, settings=settings)

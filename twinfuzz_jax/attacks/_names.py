@@ -9,15 +9,16 @@ from typing import Any
 from twinfuzz_jax import _errors, _plugins
 from twinfuzz_jax.attacks import (
   _apgd,
+  _attack,
   _carlini_wagner,
   _deepfool,
-  _driver,
   _gradient,
   _jsma,
+  _search,
   _square,
 )
 
-_FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
+_FACTORIES: dict[str, Callable[..., _attack.Attack]] = {
   "fgsm": _gradient.fgsm,
   "bim": _gradient.bim,
   "mim": _gradient.mim,
@@ -29,13 +30,14 @@ _FACTORIES: dict[str, Callable[..., _driver.Attack]] = {
   "square": _square.square,
   "cw": _carlini_wagner.cw,
   "jsma": _jsma.jsma,
+  "search": _search.search,
 }
-ATTACKS = _plugins.Registry[_driver.Attack]("attack", _driver.Attack, _FACTORIES)
+ATTACKS = _plugins.Registry[_attack.Attack]("attack", _attack.Attack, _FACTORIES)
 
 
 def named(
   names: Sequence[str], keywords: Mapping[str, Any]
-) -> tuple[_driver.Attack, ...]:
+) -> tuple[_attack.Attack, ...]:
   """Builds each attack with those of the keywords that it takes."""
   factories = {name: ATTACKS.find(name) for name in names}
   built, known = [], set()
@@ -49,6 +51,6 @@ def named(
       # Results go by name, and a variant of PGD must not pass for PGD.
       attack = dataclasses.replace(attack, name=name)
     built.append(attack)
-  for key in keywords.keys() - known:
-    raise _errors.unknown(f"setting of {' or '.join(names)}", key, sorted(known))
+  if unknown := sorted(keywords.keys() - known):
+    raise _errors.unknown(f"setting of {' or '.join(names)}", unknown[0], sorted(known))
   return tuple(built)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, kernels, models
-from twinfuzz_jax.attacks import _driver
+from twinfuzz_jax.attacks import _attack
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -75,7 +75,7 @@ def _propose(
 
 
 @functools.cache
-def square(*, queries: int = 5000, share: float = 0.8) -> _driver.Attack:
+def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
   """Changes one random window at a time, and keeps what narrows the margin.
 
   Args:
@@ -102,7 +102,7 @@ def square(*, queries: int = 5000, share: float = 0.8) -> _driver.Attack:
       logits = classifier(new)
       better = ~broken & (kernels.margin(logits, label) > margin)
       margin = jnp.where(better, kernels.margin(logits, label), margin)
-      broken |= better & _driver.is_error(logits, label)
+      broken |= better & _attack.is_error(logits, label)
       return turn + 1, jnp.where(better, new, x), margin, broken
 
     def query(carry: Any) -> Any:
@@ -112,7 +112,7 @@ def square(*, queries: int = 5000, share: float = 0.8) -> _driver.Attack:
     offset = _start(start_key, image.shape, budget.norm)
     first = kernels.mutate(image, offset, budget.eps, image, budget)
     start = keep_better((-1, image, -math.inf, jnp.bool(False)), first)
-    return _driver.repeat(query, start, lambda c: c[0] < queries, lambda c: c[3])[1]
+    return _attack.repeat(query, start, lambda c: c[0] < queries, lambda c: c[3])[1]
 
   settings = {"queries": queries, "share": share}
-  return _driver.Attack("square", perturb, passes=queries, settings=settings)
+  return _attack.Attack("square", perturb, passes=queries, settings=settings)

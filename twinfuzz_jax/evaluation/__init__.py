@@ -1,14 +1,19 @@
 """Clean, transfer and white-box accuracy, with intervals; and coverage."""
 
 from twinfuzz_jax.evaluation._accuracy import Accuracy, paired_difference, predict
-from twinfuzz_jax.evaluation._coverage import Criterion, coverage, neuron_ranges
-from twinfuzz_jax.evaluation._coverage import blocks as coverage_blocks
+from twinfuzz_jax.evaluation._coverage import (
+  Criterion,
+  coverage,
+  coverage_blocks,
+  neuron_ranges,
+)
+from twinfuzz_jax.evaluation._curves import accuracy_by_eps, accuracy_by_level
 from twinfuzz_jax.evaluation._scores import (
   Scores,
   Suite,
   TransferSet,
-  accuracy_by_eps,
   default_attack_size,
+  default_suite,
   evaluate,
   freeze,
   quick,

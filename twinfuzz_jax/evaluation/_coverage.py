@@ -82,7 +82,7 @@ def _read(shared: Any, image: jax.Array) -> Any:
   return [c.bits(outputs, ranges)[0] for c in criteria] or kernels.neurons(outputs)[0]
 
 
-def blocks(
+def coverage_blocks(
   classifier: models.Classifier,
   split: data.Split,
   criteria: Sequence[Criterion],
@@ -109,7 +109,10 @@ def neuron_ranges(
   classifier: models.Classifier, train: data.Split, *, chunk_size: int | None = None
 ) -> dict[str, np.ndarray]:
   """Each neuron's "low" and "high" over the training images."""
-  ends = [(v.min(0), v.max(0)) for v in blocks(classifier, train, (), None, chunk_size)]
+  ends = [
+    (v.min(0), v.max(0))
+    for v in coverage_blocks(classifier, train, (), None, chunk_size)
+  ]
   lows, highs = zip(*ends, strict=True)
   return {"low": np.min(lows, 0), "high": np.max(highs, 0)}
 
@@ -126,7 +129,7 @@ def coverage(
   if ranges is None and any(each.needs_ranges for each in criteria):
     raise _errors.InputError("Pass ranges=neuron_ranges(classifier, train).")
   tables = [each.empty(classifier) for each in criteria]
-  for block in blocks(classifier, images, criteria, ranges, chunk_size):
+  for block in coverage_blocks(classifier, images, criteria, ranges, chunk_size):
     for table, bits in zip(tables, block, strict=True):
       table[np.nonzero(bits >= 0)[1], bits[bits >= 0]] = True
   return [float(table.mean()) for table in tables]

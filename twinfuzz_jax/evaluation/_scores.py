@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax import _errors, attacks, data, kernels, models
-from twinfuzz_jax.evaluation import _accuracy, _doubts
+from twinfuzz_jax import _errors, attacks, data, models, threats
+from twinfuzz_jax.evaluation import _accuracy, _warnings
 from twinfuzz_jax.evaluation._accuracy import Accuracy
 
 
@@ -37,6 +37,13 @@ def standard() -> Suite:
   """White-box: APGD-CE, targeted APGD and Square, each on what the last left."""
   chosen = (attacks.apgd_ce(), attacks.apgd_t(), attacks.square())
   return Suite(quick().transfer, chosen, cascade=True)
+
+
+def default_suite(threat: threats.Threat) -> Suite:
+  """`quick()` for a norm's ball, and `attacks.search()` under any other threat."""
+  if threats.is_ball(threat):
+    return quick()
+  return Suite((attacks.search(),), (attacks.search(),))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +119,12 @@ def default_attack_size(classifier: models.Classifier, suite: Suite | None) -> i
   return next(n for n in (1000, 500, 200, 100, 32, 16) if n <= max(size, 16))
 
 
-def _check_names(chosen: Sequence[attacks.Attack]) -> None:
+def _check_attacks(
+  chosen: Sequence[attacks.Attack], threat: threats.Threat, image_shape: Sequence[int]
+) -> None:
+  threats.check(threat, image_shape)
+  for attack in chosen:
+    attacks.check_threat(attack, threat)
   names = [attack.name for attack in chosen]
   if not names or len(set(names)) < len(names):
     raise _errors.InputError(
@@ -124,7 +136,7 @@ def _check_names(chosen: Sequence[attacks.Attack]) -> None:
 def freeze(
   source: models.Classifier,
   test: data.Split,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   *,
   suite: Suite | None = None,
   attack_size: int | None = None,
@@ -132,13 +144,15 @@ def freeze(
   chunk_size: int | None = None,
 ) -> TransferSet:
   """Attacks `source` on the first test images. DeepFool is left unprojected."""
-  chosen = (suite or quick()).transfer
-  _check_names(chosen)
+  suite = suite or default_suite(budget)
+  _check_attacks(suite.transfer, budget, test.image_shape)
   size = default_attack_size(source, suite) if attack_size is None else attack_size
   part = test.first(size)
   labels = part.require_labels()
   run = functools.partial(attacks.run, seed=seed, project=False, chunk_size=chunk_size)
-  results = {a.name: run(a, source, part.images, labels, budget) for a in chosen}
+  results = {
+    a.name: run(a, source, part.images, labels, budget) for a in suite.transfer
+  }
   return TransferSet(
     {name: result.images for name, result in results.items()},
     labels,
@@ -158,7 +172,7 @@ def transferred(
 def evaluate(
   classifier: models.Classifier,
   test: data.Split,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   *,
   transfer_set: TransferSet | None = None,
   suite: Suite | None = None,
@@ -171,15 +185,15 @@ def evaluate(
   Args:
     classifier: The model.
     test: Labelled images that it was not trained on.
-    budget: The attacks' ball.
+    budget: The attacks' ball, or any other `Threat`.
     transfer_set: From `freeze`; without it there is no transfer score.
-    suite: By default `quick()`.
+    suite: By default `quick()` for a ball, and otherwise `attacks.search()`.
     attack_size: How many images to attack; by default 1,000, or fewer if costly.
     seed: The attacks' randomness.
     chunk_size: Images per device at once; by default the model's.
   """
-  suite = suite or quick()
-  _check_names(suite.white_box)
+  suite = suite or default_suite(budget)
+  _check_attacks(suite.white_box, budget, test.image_shape)
   attacks.check_inputs(classifier, test.image_shape, test.require_labels())
   size = default_attack_size(classifier, suite) if attack_size is None else attack_size
   part = test.first(size)
@@ -197,11 +211,14 @@ def evaluate(
         attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size
       )
       warnings += found
-      withstood[attack.name][rows], bad[rows] = ~result.success, result.bad_gradients
+      withstood[attack.name][rows] = ~result.success
+      bad[rows] |= result.bad_gradients
     exposed = withstood[attack.name] if suite.cascade else right
   predictions = _accuracy.predict(classifier, test, chunk_size=chunk_size)
-  warnings += _doubts.about(classifier, part, withstood, int(bad.sum()))
-  warnings += _doubts.about_one_class(test.require_labels(), predictions)
+  warnings += _warnings.about_white_box(
+    classifier, part, budget, withstood, int(bad.sum())
+  )
+  warnings += _warnings.about_one_class(test.require_labels(), predictions)
   return Scores(
     test.require_labels(),
     predictions,
@@ -211,24 +228,3 @@ def evaluate(
     int(bad.sum()),
     tuple(warnings),
   )
-
-
-def accuracy_by_eps(
-  classifier: models.Classifier,
-  test: data.Split,
-  budgets: Sequence[kernels.Budget],
-  *,
-  seed: int = 0,
-  chunk_size: int | None = None,
-) -> np.ndarray:
-  """`[len(budgets), N]`: which images withstand PGD-20 at each growing budget."""
-  labels = test.require_labels()
-  standing = _accuracy.predict(classifier, test, chunk_size=chunk_size) == labels
-  curve = []
-  for budget in budgets:
-    if budget.eps and len(rows := np.flatnonzero(standing)):
-      inputs = (attacks.pgd(), classifier, test.take(rows), labels[rows], budget)
-      result = attacks.run(*inputs, seed=seed, ids=rows, chunk_size=chunk_size)
-      standing[rows] = ~result.success
-    curve.append(standing.copy())
-  return np.array(curve)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, data, evaluation, kernels, models
+from twinfuzz_jax import _errors, data, evaluation, models, threats
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.selection._black_box import BlackBox
 
@@ -27,7 +27,7 @@ class Pool:
   _: dataclasses.KW_ONLY
   train: data.Split | None = None
   origins: data.Split | None = None
-  budget: kernels.Budget | None = None
+  budget: threats.Threat | None = None
   seed: int = 0
   chunk_size: int | None = None
 

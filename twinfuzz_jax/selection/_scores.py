@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from twinfuzz_jax import _errors, kernels
+from twinfuzz_jax import _errors, kernels, models, threats
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.selection._pool import Pool, Ranking, map_inputs
 
@@ -38,7 +38,10 @@ def loss(pool: Pool) -> Ranking:
   return Ranking(np.asarray(kernels.cross_entropy(logits, labels), float))
 
 
-def _fol_of(shared: Any, row: Any) -> jax.Array:
+def _fol_of(
+  shared: tuple[models.Classifier, kernels.Budget],
+  row: tuple[jax.Array, jax.Array, jax.Array],
+) -> jax.Array:
   (classifier, budget), (image, label, origin) = shared, row
   inside = kernels.distance(image, origin, "linf") <= budget.eps + 1e-5
   origin = jnp.where(inside, origin, image)
@@ -47,19 +50,34 @@ def _fol_of(shared: Any, row: Any) -> jax.Array:
   )
 
 
+def _ball_of(pool: Pool, norm: str | None) -> kernels.Budget:
+  threat = pool.budget
+  if threat is None:
+    threat = kernels.Budget.default(pool.inputs.image_shape)
+  if threats.is_ball(threat):
+    return kernels.Budget(threat.eps, norm or threat.norm)
+  if norm != "l2":
+    raise _errors.InputError(
+      f"FOL is defined within a norm's ball, not under the threat "
+      f"{threats.name_of(threat)}. To rank by the length of the gradient, which needs "
+      "no ball, set the method's `norm='l2'`."
+    )
+  return kernels.Budget(1.0, "l2")
+
+
 def fol(pool: Pool, *, norm: str | None = None) -> Ranking:
   """RobOT's first-order loss against the label.
 
   Args:
     pool: An input with no origin, or beyond eps of it, is the centre of its own ball.
-    norm: "linf" or "l2"; by default the budget's.
+    norm: "linf" or "l2"; by default the budget's. Under a threat that is no ball, only
+      "l2" has a meaning: the length of the gradient.
   """
   model, inputs, labels = pool.classifier, pool.inputs, pool.labels
-  budget = pool.budget or kernels.Budget.default(inputs.image_shape)
   origins = pool.origins or inputs
   values = _chunks.map_blocks(
     _fol_of,
-    (model, kernels.Budget(budget.eps, norm or budget.norm)),
+    (model, _ball_of(pool, norm)),
     lambda part: (inputs.take(part), labels[part], origins.take(part)),
     len(inputs),
     pool.chunk_size or model.chunk_size,

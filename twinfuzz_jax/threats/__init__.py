@@ -3,22 +3,26 @@
 `kernels.Budget`, the ball around an image, is one too.
 """
 
+from twinfuzz_jax.threats._check import check
 from twinfuzz_jax.threats._geometry import rotation
 from twinfuzz_jax.threats._moves import (
   at_edge,
   enforce,
   gradient,
+  gradient_and_aux,
   identity,
+  image_of,
   limit_of,
   moved,
+  shapes_of,
   steepest,
+  step_up,
 )
 from twinfuzz_jax.threats._names import named
 from twinfuzz_jax.threats._threat import (
   Parameters,
   Threat,
   at_levels,
-  check,
   is_ball,
   is_differentiable,
   name_of,

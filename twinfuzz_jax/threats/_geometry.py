@@ -25,6 +25,8 @@ class Rotation:
   def sample(self, key: jax.Array, origin: jax.Array) -> jax.Array:
     return self.limit * jax.random.uniform(key, minval=-1.0, maxval=1.0)
 
+  # The coordinates come from a matrix product, which an accelerator would round.
+  @jax.default_matmul_precision("highest")
   def apply(self, origin: jax.Array, angle: jax.Array) -> jax.Array:
     # The edge pixels fill the corners, since a black border would be a second change.
     return jnp.asarray(dm_pix.rotate(origin, jnp.deg2rad(angle), mode="nearest"))  # type: ignore[arg-type]

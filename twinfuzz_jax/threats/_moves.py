@@ -1,12 +1,15 @@
 """Moves through any threat's parameters, built from its five methods alone."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import kernels
 from twinfuzz_jax.threats._threat import Parameters, Threat, is_ball
+
+T = TypeVar("T")
 
 _FAR = 1e6  # Past any limit, so that projection lands on the edge.
 
@@ -24,6 +27,19 @@ def _on_floats(
     parameters,
     *others,
   )
+
+
+def shapes_of(parameters: Parameters) -> object:
+  """The parameters' structure, with each array's shape in its place."""
+  return jax.tree.map(jnp.shape, parameters)
+
+
+def image_of(threat: Threat, origin: jax.Array, parameters: Parameters) -> jax.Array:
+  """The changed image, finite and in [0, 1], for parameters within the limit."""
+  if is_ball(threat):
+    return parameters
+  image = threat.apply(origin, parameters).astype(origin.dtype)
+  return jnp.clip(jnp.where(jnp.isfinite(image), image, origin), 0, 1)
 
 
 def identity(threat: Threat, key: jax.Array, origin: jax.Array) -> Parameters:
@@ -45,27 +61,47 @@ def at_edge(threat: Threat, key: jax.Array, origin: jax.Array) -> Parameters:
   return threat.project(origin, far)
 
 
+def is_bounded(threat: Threat, origin: jax.Array, parameters: Parameters) -> jax.Array:
+  """Whether projection brings every float back from far above and far below."""
+  ones = jax.tree.map(jnp.ones_like, parameters)
+  ends = [threat.project(origin, moved(parameters, ones, s)) for s in (_FAR, -_FAR)]
+  floats = filter(_is_float, jax.tree.leaves(ends))
+  return jnp.array([(abs(leaf) < _FAR / 2).all() for leaf in floats], bool).all()
+
+
+@jax.jit
+def _greatest_severity(threat: Threat, origin: jax.Array) -> jax.Array:
+  def reached(key: jax.Array) -> jax.Array:
+    return threat.severity(origin, at_edge(threat, key, origin))
+
+  # Integers stay as they were drawn, so their limit takes many draws to reach.
+  return jax.lax.map(reached, jax.random.split(jax.random.key(0), 256)).max()
+
+
 def limit_of(threat: Threat, image_shape: Sequence[int]) -> float:
   """The greatest severity that the threat allows."""
   if is_ball(threat):
     return float(threat.eps)
-  origin = jnp.full(tuple(image_shape), 0.5)
+  limit = float(_greatest_severity(threat, jnp.full(tuple(image_shape), 0.5)))
+  return float(f"{limit:.6g}")  # Without float32's last digits.
 
-  def reached(key: jax.Array) -> jax.Array:
-    return threat.severity(origin, at_edge(threat, key, origin))
 
-  keys = jax.random.split(jax.random.key(0), 8)
-  return float(f"{jax.vmap(reached)(keys).max():.6g}")  # Without float32's last digits.
+def gradient_and_aux(
+  function: Callable[[Parameters], tuple[jax.Array, T]], parameters: Parameters
+) -> tuple[Parameters, T]:
+  """As `gradient`, of the function's first result; and its second result."""
+  found, aux = jax.grad(function, has_aux=True, allow_int=True)(parameters)
+  slope = jax.tree.map(
+    lambda p, g: g if _is_float(p) else jnp.zeros(jnp.shape(p)), parameters, found
+  )
+  return slope, aux
 
 
 def gradient(
   function: Callable[[Parameters], jax.Array], parameters: Parameters
 ) -> Parameters:
   """Of a scalar function, for the floats among the parameters; zero for the rest."""
-  found = jax.grad(function, allow_int=True)(parameters)
-  return jax.tree.map(
-    lambda p, g: g if _is_float(p) else jnp.zeros(jnp.shape(p)), parameters, found
-  )
+  return gradient_and_aux(lambda p: (function(p), None), parameters)[0]
 
 
 def steepest(
@@ -73,16 +109,33 @@ def steepest(
 ) -> Parameters:
   """The move up `slope` that is as long as the limit: for the ball, eps in its norm.
 
-  For another threat it is half the way from edge to edge along the slope's signs, so
-  parameters in different units each move by the same share of their range.
+  For another threat, each parameter follows its slope's sign for the distance from no
+  change to its farther edge. Parameters in different units thus move by equal shares.
   """
   if is_ball(threat):
     return threat.eps * kernels.steepest(slope, threat.norm)
+
+  def move(high: jax.Array, low: jax.Array, zero: jax.Array) -> jax.Array:
+    return jnp.sign(high - low) * jnp.maximum(abs(high - zero), abs(low - zero))
+
   signs = jax.tree.map(lambda g: jnp.sign(kernels.finite(g)), slope)
-  up, down = (
-    threat.project(origin, moved(parameters, signs, s)) for s in (_FAR, -_FAR)
-  )
-  return _on_floats(lambda high, low: (high - low) / 2, up, down)
+  ends = (threat.project(origin, moved(parameters, signs, s)) for s in (_FAR, -_FAR))
+  return _on_floats(move, *ends, threat.scaled(0.0).project(origin, parameters))
+
+
+def step_up(
+  threat: Threat,
+  origin: jax.Array,
+  parameters: Parameters,
+  slope: Parameters,
+  share: float | jax.Array,
+) -> Parameters:
+  """The parameters after a projected step up `slope`, of this share of the limit."""
+  if is_ball(threat):
+    direction = kernels.steepest(slope, threat.norm)
+    return kernels.mutate(parameters, direction, share * threat.eps, origin, threat)
+  move = steepest(threat, origin, parameters, slope)
+  return threat.project(origin, moved(parameters, move, share))
 
 
 def enforce(
@@ -90,13 +143,13 @@ def enforce(
 ) -> tuple[Parameters, jax.Array]:
   """The parameters held to the limit, and their image, whatever a plug-in proposed.
 
-  Values that are not finite go back to those of `before`.
+  They take the types of `before`, and its values where theirs are not finite.
   """
-  usable = _on_floats(
-    lambda p, old: jnp.where(jnp.isfinite(p), p, old), parameters, before
-  )
-  inside = threat.project(origin, usable)
-  if is_ball(threat):
-    return inside, inside
-  image = threat.apply(origin, inside).astype(origin.dtype)
-  return inside, jnp.clip(jnp.where(jnp.isfinite(image), image, origin), 0, 1)
+
+  def like_before(new: jax.Array, old: jax.Array) -> jax.Array:
+    if _is_float(new):
+      new = jnp.where(jnp.isfinite(new), new, old)
+    return jnp.asarray(new, jnp.result_type(old))
+
+  inside = threat.project(origin, jax.tree.map(like_before, parameters, before))
+  return inside, image_of(threat, origin, inside)

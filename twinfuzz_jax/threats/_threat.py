@@ -1,17 +1,14 @@
 """What a threat is, and what may be asked of any threat."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels
 
 Parameters = Any  # A pytree of arrays that describes one change to one image.
 
-_METHODS = ("sample", "apply", "project", "severity", "scaled")
 _LEVELS = 5
 
 
@@ -21,7 +18,8 @@ class Threat(Protocol):
 
   A threat is a frozen pytree, such as a `NamedTuple` of numbers. Its methods are pure,
   and see one `[H, W, C]` image, the origin. Searches move the floats among its
-  parameters and leave integers, such as a noise key's, as they were drawn.
+  parameters, so `project` must bound them all. They leave integers, such as a noise
+  pattern's seed, as they were drawn.
 
   It may also have these class attributes: `name`; `unit`, that of its severity; and
   `differentiable = False`, if gradients say nothing about its parameters.
@@ -102,35 +100,17 @@ def require_gradients(threat: Threat, method: str) -> None:
 
 
 def at_levels(threat: Threat) -> list[Threat]:
-  """The threat at levels 0 to 5: its own `levels`, or else fifths of its limit."""
-  if levels := getattr(threat, "levels", None):
-    return [dataclasses.replace(threat, limit=limit) for limit in levels]  # type: ignore[type-var]
-  return [threat.scaled(level / _LEVELS) for level in range(_LEVELS + 1)]
+  """The threat at levels 0 to 5: fifths of its limit, unless it has its own `levels`.
 
-
-def check(threat: Threat, image_shape: Sequence[int]) -> None:
-  """Raises `InputError` for a threat that breaks the protocol on such images."""
-  if is_ball(threat):
-    return
-  what = f"The threat {name_of(threat)}"
-  if missing := [name for name in _METHODS if not hasattr(threat, name)]:
+  Those are six values for its field `limit`.
+  """
+  levels = getattr(threat, "levels", ())
+  if not isinstance(levels, tuple) or not levels:
+    return [threat.scaled(level / _LEVELS) for level in range(_LEVELS + 1)]
+  if len(levels) != _LEVELS + 1 or not hasattr(threat, "limit"):
     raise _errors.InputError(
-      f"{what} lacks {', '.join(missing)}. A threat has: {', '.join(_METHODS)}."
+      f"The levels of the threat {name_of(threat)} must be six values for its field "
+      "`limit`. Without them, levels are fifths of the limit."
     )
-  if not all(isinstance(x, int | float | jax.Array) for x in jax.tree.leaves(threat)):
-    raise _errors.InputError(
-      f"{what} must be a pytree of numbers. Make its class a typing.NamedTuple, or a "
-      "frozen dataclass under jax.tree_util.register_dataclass."
-    )
-  image_key, key = jax.random.split(jax.random.key(0))
-  origin = jax.random.uniform(image_key, tuple(image_shape))
-  parameters = threat.project(origin, threat.sample(key, origin))
-  if (shape := jnp.shape(threat.apply(origin, parameters))) != origin.shape:
-    raise _errors.InputError(
-      f"{what} makes an image of shape {shape}; it must keep the shape {origin.shape}."
-    )
-  if jnp.shape(threat.severity(origin, parameters)):
-    raise _errors.InputError(f"{what} must give one number as a change's severity.")
-  unchanged = threat.apply(origin, threat.scaled(0.0).sample(key, origin))
-  if not jnp.allclose(unchanged, origin, atol=1e-4):
-    raise _errors.InputError(f"{what}, scaled by 0, must leave an image as it is.")
+  replace = getattr(type(threat), "_replace", dataclasses.replace)
+  return [replace(threat, limit=float(limit)) for limit in levels]  # type: ignore[type-var]

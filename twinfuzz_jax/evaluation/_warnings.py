@@ -1,4 +1,4 @@
-"""Reasons to doubt a white-box score, after AutoAttack's checks."""
+"""Warnings that a white-box score may be too high, after AutoAttack's checks."""
 
 import functools
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from twinfuzz_jax import attacks, data, models
+from twinfuzz_jax import attacks, data, models, threats
 
 _MASKED = 0.002  # The share of images that only Square may break.
 
 
-def _of_the_model(classifier: models.Classifier, images: np.ndarray) -> list[str]:
+def _about_outputs(classifier: models.Classifier, images: np.ndarray) -> list[str]:
   first, second = (np.asarray(classifier(images)) for _ in range(2))
   found = []
   if models.are_probabilities(first):
@@ -28,17 +28,25 @@ def _of_the_model(classifier: models.Classifier, images: np.ndarray) -> list[str
   return found
 
 
-def about(
+def about_white_box(
   classifier: models.Classifier,
   attacked: data.Split,
+  threat: threats.Threat,
   withstood: Mapping[str, np.ndarray],
   bad_gradients: int,
 ) -> tuple[str, ...]:
-  found = _of_the_model(classifier, attacked.take(slice(2)))
-  if bad_gradients:
+  found = _about_outputs(classifier, attacked.take(slice(2)))
+  if bad_gradients and threats.is_ball(threat):
     found.append(
       f"For {bad_gradients} attacked images, its gradient is zero or not finite. "
       "Gradient attacks are blind there, so the score may be too high."
+    )
+  elif bad_gradients:
+    found.append(
+      f"For {bad_gradients} images that withstood an attack, its gradient by the "
+      f"parameters of {threats.name_of(threat)} is zero or not finite. Only sampling "
+      "can find errors there, so the score may be too high. Use the attack search, and "
+      "raise the attack's `samples=48`."
     )
   others = [right for name, right in withstood.items() if name != "square"]
   if others and "square" in withstood:
