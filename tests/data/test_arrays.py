@@ -192,7 +192,7 @@ def test_every_pixel_type_gives_the_same_images(images):
     (np.where(PIXELS == 7, np.nan, 0.5), "NaN"),
     (PIXELS.astype(str), "not numbers"),
     (PIXELS.reshape(20, -1), r"shape \(20, 90\)"),
-    (PIXELS.transpose(0, 3, 1, 2), r"\(20, 3, 6, 5\).*--layout=nchw"),
+    (PIXELS.transpose(0, 3, 1, 2), r"\(20, 3, 6, 5\).*`layout='nchw'`"),
   ],
   ids=range(8),
 )
@@ -204,7 +204,7 @@ def test_ambiguous_pixels_get_cause_and_remedy(images, message):
 def test_channels_first(tmp_path):
   path = npz(tmp_path, x=PIXELS.transpose(0, 3, 1, 2), y=LABELS)
   assert_holds(data.load(path, layout="nchw").whole, PIXELS, LABELS)
-  with pytest.raises(InputError, match="--layout=nhwc"):
+  with pytest.raises(InputError, match="`layout='nhwc'`"):
     data.from_arrays(PIXELS, layout="nchw")
 
 

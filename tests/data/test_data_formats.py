@@ -15,7 +15,7 @@ import scipy.io
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
-from twinfuzz_jax.data import _formats, _tfds
+from twinfuzz_jax.data._formats import _tfds
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 32, 32, 3), np.uint8)
 LABELS = np.arange(30) % 10
@@ -53,7 +53,7 @@ def test_cifar10(tmp_path):
     dataset = data.load(name)
     assert_holds(dataset.train, slice(20))
     assert_holds(dataset.test, slice(20, 30))
-    assert dataset.class_names == NAMES and not _formats.holds_pictures(name)
+    assert dataset.class_names == NAMES and not data.holds_pictures(name)
   assert_holds(data.load(folder / "test_batch.bin").whole, slice(20, 30))
 
 
@@ -193,7 +193,7 @@ def test_a_prepared_folder_gives_its_raw_images(prepared, tfrecord, monkeypatch)
     to_tfrecord(prepared)
   for name in (prepared, prepared.parent, "copy", "copy:1.*.*"):
     assert_is_tiny_pictures(data.load(name))
-    assert _formats.holds_pictures(name)
+    assert data.holds_pictures(name)
 
 
 def test_a_name_is_prepared_on_first_use(builder, tmp_path):

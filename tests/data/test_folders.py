@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
-from twinfuzz_jax.data import _formats, _load
+from twinfuzz_jax.data import _load
 
 WNIDS = [f"n{1000 + 7 * i:08d}" for i in range(1000)]
 NUMBERS = [str(i) for i in range(1000)]
@@ -108,11 +108,11 @@ def test_one_domain_is_held_out(tree):
   assert dataset.class_names == ("ant", "cat", "Dog")
   assert labels(dataset.train) == {2: 2, 3: 0, 4: 1, 5: 2}
   assert labels(dataset.test) == {0: 1, 1: 2}
-  with pytest.raises(InputError, match=r"art, photo, sketch.*--test_domain"):
+  with pytest.raises(InputError, match=r"art, photo, sketch.*`test_domain=`"):
     data.load(root)
   with pytest.raises(InputError, match="Did you mean sketch"):
     data.load(root, test_domain="skech")
-  with pytest.raises(InputError, match="Leave --test_domain out"):
+  with pytest.raises(InputError, match="Leave `test_domain=` out"):
     data.load(root / "art", test_domain="cat")
 
 
@@ -149,7 +149,7 @@ def test_an_explicit_order_wins(tree):
   assert dataset.class_names == ("Dog", "ant", "cat")
   assert labels(dataset.whole) == {0: 2, 1: 0}
   for names in (["cat", "dgo"], ["cat", "dog", "dog"]):
-    with pytest.raises(InputError, match=r"folders dog match.*--class_names"):
+    with pytest.raises(InputError, match=r"folders dog match.*`class_names=`"):
       data.load(root, class_names=names)
 
 
@@ -205,9 +205,9 @@ def test_names_for_arrays(tmp_path):
   ]:
     dataset = data.load(path, **settings)
     assert dataset.class_names == names and labels(dataset.whole) == expected
-  with pytest.raises(InputError, match=r"label 1, out of range.*--class_names"):
+  with pytest.raises(InputError, match=r"label 1, out of range.*`class_names=`"):
     data.load(path, class_names=["cat"])
-  assert not _formats.holds_pictures(path) and not _formats.holds_pictures("sample")
+  assert not data.holds_pictures(path) and not data.holds_pictures("sample")
 
 
 SOME = [WNIDS[i] for i in (999, 3, 500, 20, 7)]
@@ -226,7 +226,7 @@ def test_some_wnids_take_their_labels_from_a_list(tree, tmp_path, model, listing
   assert labels(dataset.whole) == THEIR_LABELS
   assert (len(dataset.train), len(dataset.test)) == (4, 1)
   assert len(dataset.class_names) == 1000 and dataset.class_names[3] == "big thing 3"
-  assert _formats.holds_pictures(root)
+  assert data.holds_pictures(root)
 
 
 def test_some_wnids_without_a_list(tree):

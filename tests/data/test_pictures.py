@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
-from twinfuzz_jax.data import _cache, _decode
+from twinfuzz_jax.data._pictures import _cache, _decode
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (6, 9, 3), np.uint8)
@@ -191,17 +191,18 @@ def test_too_many_pixels_are_refused_from_the_header(folder, side):
 
 def test_sizes_past_the_limits_are_refused(folder, monkeypatch):
   fill(folder, np.zeros((1, 20_000), np.uint8))
-  with pytest.raises(InputError, match="--resize=stretch"):
+  with pytest.raises(InputError, match="`resize='stretch'`"):
     data.load(folder, image_size=(224, 224))
+  assert pixels(folder, image_size=(224, 224), resize="stretch").shape[1] == 224
   for size in [(0, 4), (4,), (10**5, 10**5), (2.5, 4)]:
-    with pytest.raises(InputError, match="--image_size must be"):
+    with pytest.raises(InputError, match="`image_size=` must be"):
       data.load(folder, image_size=size)
   usage = shutil.disk_usage(folder)._replace(free=100)
   monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
   with pytest.raises(InputError, match=r"free.*TWINFUZZ_CACHE"):
     data.load(folder)
   monkeypatch.setattr(_cache, "MAX_DECODED", 100)
-  with pytest.raises(InputError, match=r"over the limit.*--image_size"):
+  with pytest.raises(InputError, match=r"over the limit.*`image_size=`"):
     data.load(folder)
 
 

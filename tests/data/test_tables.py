@@ -286,4 +286,4 @@ def test_numbers_in_one_split_and_names_in_the_other(caplog):
     pictures(f"set/test/{name}/{{}}.png", [6 + k])
   assert classes(data.load("set", class_names=NAMES), "train")[1] == "dog"
   assert not caplog.text
-  assert data.load("set").class_names == NAMES and "--class_names" in caplog.text
+  assert data.load("set").class_names == NAMES and "`class_names=`" in caplog.text

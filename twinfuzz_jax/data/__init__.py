@@ -2,12 +2,11 @@
 
 from twinfuzz_jax._resize import Resize
 from twinfuzz_jax.data._arrays import from_arrays
-from twinfuzz_jax.data._cache import root as cache_root
-from twinfuzz_jax.data._classes import listed
-from twinfuzz_jax.data._classes import natural as natural_order
+from twinfuzz_jax.data._classes import listed, natural_order
 from twinfuzz_jax.data._dataset import Dataset, Split
-from twinfuzz_jax.data._formats import holds_pictures
+from twinfuzz_jax.data._formats._detect import holds_pictures
 from twinfuzz_jax.data._load import load, load_as_first_release
+from twinfuzz_jax.data._pictures._cache import cache_root
 
 # The other names above serve this project's own layers, and may change.
 __all__ = ["Dataset", "Resize", "Split", "from_arrays", "load"]

@@ -28,6 +28,10 @@ def from_arrays(
     layout: "nchw" if channels come first.
     names: Each image's file.
     where: What to call the arrays in a message.
+
+  Example:
+    >>> data.from_arrays(np.zeros((4, 8, 8), np.uint8), np.array([0, 1, 1, 0]))
+    Split(4 images of shape (8, 8, 1))
   """
   pixels = _check_range(_check_shape(np.asanyarray(images), layout, where), where)
   if labels is not None:
@@ -51,7 +55,7 @@ def _check_shape(images: np.ndarray, layout: str, where: str) -> np.ndarray:
     )
   if images.shape[3] > 4:
     other = "nchw" if layout == "nhwc" else "nhwc"
-    remedy = f"If they are stored as {other}, pass --layout={other}"
+    remedy = f"If they are stored as {other}, pass `layout={other!r}`"
     if min(given[1], given[3]) > 4:
       remedy = "Save at most four of the channels"
     raise _errors.InputError(
@@ -75,22 +79,22 @@ def _check_range(images: np.ndarray, where: str) -> np.ndarray:
     raise _errors.InputError(
       f"The images in {where} hold NaN or infinity. Remove or repair those images."
     )
-  seen = f"The pixels in {where} are {images.dtype} from {low:.4g} to {high:.4g}"
+  found = f"The pixels in {where} are {images.dtype} from {low:.4g} to {high:.4g}"
   if images.dtype.kind == "f":
     if low < -1e-6 or high > 1 + 1e-6:
       remedy = f"Divide them by {255 if high <= 255 else 'the value of white'}"
       remedy = "Undo the standardisation" if low < 0 else remedy
-      raise _errors.InputError(f"{seen}; floats must lie in [0, 1]. {remedy}.")
+      raise _errors.InputError(f"{found}; floats must lie in [0, 1]. {remedy}.")
     return images if low >= 0 and high <= 1 else np.clip(images, 0, 1)
   if high == 1 and low >= 0:
     raise _errors.InputError(
-      f"{seen}, which as bytes is almost black. If 1 means white, save them as floats."
+      f"{found}, which as bytes is almost black. If 1 means white, save them as floats."
     )
   if images.dtype.type is np.uint16 and high > 255:
     return images
   if low < 0 or high > 255:
     raise _errors.InputError(
-      f"{seen}; integers must lie in 0 to 255. Save them as uint8 or uint16, or as "
+      f"{found}; integers must lie in 0 to 255. Save them as uint8 or uint16, or as "
       "floats in [0, 1]."
     )
   return images.astype(np.uint8, copy=False)

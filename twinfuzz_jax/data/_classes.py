@@ -21,7 +21,7 @@ class Order(NamedTuple):
   guessed: bool = False  # Nothing but the natural order of the names decided it.
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural_order(name: str) -> tuple[list[str | int], str]:
   """A sort key that ignores letter case and puts 2 before 10."""
   parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name).casefold())
   return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
@@ -52,7 +52,9 @@ def _short(name: str) -> list[str]:
 
 def match(found: Iterable[str], names: Sequence[str]) -> dict[str, int]:
   """The place in `names` of each found class that fits exactly one of them."""
-  exact, loose, short = (collections.defaultdict[str, list[int]](list) for _ in "123")
+  exact: dict[str, list[int]] = collections.defaultdict(list)
+  loose: dict[str, list[int]] = collections.defaultdict(list)
+  short: dict[str, list[int]] = collections.defaultdict(list)
   for label, name in enumerate(names):
     exact[name].append(label)
     loose[plain(name)].append(label)
@@ -70,9 +72,18 @@ def follow(found: Sequence[str], names: Sequence[str], whose: str) -> Order:
     raise _errors.InputError(
       f"The table labels or class folders {listed(missing)} match none, or several, "
       f"of {whose} ({listed(names)}). Rename them, or list every class once in "
-      "--class_names."
+      "`class_names=`."
     )
   return Order(tuple(names), labels)
+
+
+def read_names(path: pathlib.Path) -> tuple[str, ...]:
+  """The class names in a text file, one a line; none if it does not exist."""
+  if not path.is_file():
+    return ()
+  with _errors.reading(path, "Save it as UTF-8 text."):
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+  return tuple(filter(None, map(str.strip, lines)))
 
 
 def read_synsets(folder: pathlib.Path) -> dict[str, str]:
@@ -114,7 +125,7 @@ def warn_of_list(folder: pathlib.Path, names: Sequence[str]) -> None:
     if [plain(line) for line in lines if line.strip()] != list(map(plain, names)):
       _progress.log.warning(
         "Not using %s, which is read only for ImageNet's wnids. If it has one class "
-        "name a line, pass it as --class_names.",
+        "name a line, pass it as `class_names=`.",
         path,
       )
 
@@ -138,7 +149,7 @@ def _of_wnids(
       f"There are folders for {len(present)} wnids, and the model has "
       f"{len(model)} classes, so their labels are unknown. Put ImageNet's "
       "LOC_synset_mapping.txt, or a classes.txt with a line `wnid name` for every "
-      "class, beside the folders; or list all wnids in --class_names."
+      "class, beside the folders; or list all wnids in `class_names=`."
     )
   else:
     wnids = present
@@ -157,10 +168,10 @@ def of_folders(
   test: Sequence[str],
   model: Sequence[str],
   synsets: Mapping[str, str],
-  tabled: bool = False,
+  from_table: bool = False,
 ) -> Order:
   """The order of class folders, or of a table's names, if the user has given none."""
-  found = sorted({*train, *test}, key=natural)
+  found = sorted({*train, *test}, key=natural_order)
   if are_wnids(found):
     return _of_wnids(found, model, synsets)
   labels = match(found, model)
@@ -169,19 +180,19 @@ def of_folders(
   if labels and tuple(model) != indices(len(model)):
     _progress.log.warning(
       "The model's classes do not single out %s, so its order is not used. If these "
-      "are its classes, rename the folders or give their order in --class_names.",
+      "are its classes, rename the folders or give their order in `class_names=`.",
       listed(name for name in found if name not in labels),
     )
-  names = sorted(train or test, key=natural)
-  if len(names) == 1 and tabled:
+  names = sorted(train or test, key=natural_order)
+  if len(names) == 1 and from_table:
     raise _errors.InputError(
       f"The label table has only one class, {names[0]}. Label the other pictures, or "
-      "list all classes in --class_names."
+      "list all classes in `class_names=`."
     )
   if len(names) == 1:
     raise _errors.InputError(
       f"There is only one class folder, {names[0]}. Name that folder itself to use its "
-      "pictures without labels, or list all classes in --class_names."
+      "pictures without labels, or list all classes in `class_names=`."
     )
   return follow(found, names, "the training classes")._replace(guessed=True)
 

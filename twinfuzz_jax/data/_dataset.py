@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from twinfuzz_jax import _errors
 
 _BLOCK_BYTES = 2**25
+
+Rows = slice | Sequence[int] | np.ndarray  # Positions, or a mask.
 
 
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -69,7 +70,7 @@ class Split:
   def __len__(self) -> int:
     return len(self.indices)
 
-  def __getitem__(self, rows: Any) -> "Split":
+  def __getitem__(self, rows: Rows) -> "Split":
     labels = None if self.labels is None else self.labels[rows]
     return Split(self.stored, self.indices[rows], labels)
 
@@ -90,11 +91,11 @@ class Split:
     """A hash of the stored split, the same for every part of it."""
     return self.stored.digest
 
-  def take(self, rows: Any) -> np.ndarray:
+  def take(self, rows: Rows) -> np.ndarray:
     """The images at these positions, as float32 in [0, 1]."""
     return to_floats(np.asarray(self.stored.pixels[self.indices[rows]]))
 
-  def at_stored(self, rows: Any) -> "Split":
+  def at_stored(self, rows: Sequence[int] | np.ndarray) -> "Split":
     """These rows of the split as stored, such as cases' `origins`; without labels."""
     return Split(self.stored, np.asarray(rows), None)
 
@@ -152,7 +153,8 @@ class Dataset:
   Attributes:
     class_names: Empty without labels.
     whole: Where only one split exists, all of it; `test` is then a fixed fifth.
-    fifth: Then a hash of which images those are. It depends on the labels.
+    fifth: A hash of which images that test split holds, which depends on the labels.
+      Empty if the data has a test split of its own.
     guessed_order: Whether the classes are merely in the natural order of their
       folder or table names, because neither the caller, the data nor a model's
       own names gave an order.

@@ -10,122 +10,127 @@ from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import (
   _classes,
   _dataset,
-  _decode,
-  _find,
-  _labels,
-  _pictures,
-  _readers,
-  _release,
+  _first_release,
+  _found,
+  _label_outliers,
+  _train_and_test,
 )
-from twinfuzz_jax.data._formats import SAMPLE, Name
+from twinfuzz_jax.data._formats._detect import SAMPLE, Name
+from twinfuzz_jax.data._pictures import _decode, _picture_split
 
 _TEST_SHARE = 0.2
 _CENTRE_CROP = _resize.Resize()
 
 
-def _folders(part: _readers.Part) -> tuple[str, ...]:
-  return part.folders if isinstance(part, _pictures.Pictures) else ()
+def _folder_names(part: _found.Part) -> tuple[str, ...]:
+  return part.folders if isinstance(part, _picture_split.Pictures) else ()
 
 
-def _place(part: _readers.Part, row: int, split: str) -> str:
+def _place(part: _found.Part, row: int, split: str) -> str:
   """Where the label in this row was read."""
-  if isinstance(part, _pictures.Pictures) and part.places:
+  if isinstance(part, _picture_split.Pictures) and part.places:
     return part.places[row]
   return f"row {row} (counted from 0) of {split}"
 
 
-def _check_indices(part: _readers.Part, model_classes: int, where: Name) -> None:
-  """Looks for a slip among unnamed labels, unless the model has a class for each."""
+def _check_indices(part: _found.Part, model_classes: int, where: Name) -> None:
+  """Looks for a typo among unnamed labels, unless the model has a class for each."""
   if part.labels is not None and part.labels.max(initial=0) >= model_classes:
-    _labels.check_outliers(part.labels, lambda row: _place(part, row, str(where)))
+    _label_outliers.check_outliers(
+      part.labels, lambda row: _place(part, row, str(where))
+    )
 
 
 def _order(
-  parts: Sequence[_readers.Part],
-  sets: Sequence[_readers.Found],
+  parts: Sequence[_found.Part],
+  sets: Sequence[_found.Found],
   given: Sequence[str],
   model: Sequence[str],
 ) -> tuple[tuple[str, ...], list[list[int] | None], bool]:
   """The class names, what each part's labels become, and if the order is a guess."""
-  folders = [_folders(part) for part in parts]
+  folders = [_folder_names(part) for part in parts]
   present = [name for names in folders for name in names]
   stored = sets[0].class_names or sets[-1].class_names
   synsets: dict[str, str] = {}
   if _classes.are_wnids(present or stored):
     lists = (_classes.read_synsets(found.folder) for found in sets if found.folder)
     synsets = next(filter(None, lists), {})
-  tables: list[list[int] | None] = [None] * len(parts)
+  label_maps: list[list[int] | None] = [None] * len(parts)
   if given:
-    order = _classes.follow(present, given, "--class_names")
+    order = _classes.follow(present, given, "`class_names=`")
     if _classes.are_wnids(given):
       order = order._replace(names=tuple(synsets.get(n, n) for n in given))
     # The data's own names in another order move the labels; other names only rename.
     if stored and len(moved := _classes.match(stored, given)) == len(stored):
-      table = [moved[name] for name in stored]
+      label_map = [moved[name] for name in stored]
       # Labels that the data has no name for take the remaining names, in order.
-      tables = [table + sorted(set(range(len(given))) - set(table))] * len(parts)
+      label_maps = [label_map + sorted(set(range(len(given))) - set(label_map))] * len(
+        parts
+      )
   elif stored:
     order = _classes.of_arrays(stored, model, synsets)
-    table = [order.labels.get(name, label) for label, name in enumerate(stored)]
+    label_map = [order.labels.get(name, label) for label, name in enumerate(stored)]
     places = _classes.follow(present, stored, "the data set's classes").labels
-    order = order._replace(labels={name: table[i] for name, i in places.items()})
-    tables = [table] * len(parts)
+    order = order._replace(labels={name: label_map[i] for name, i in places.items()})
+    label_maps = [label_map] * len(parts)
   elif present:
     # Beside numbered arrays, folders called 3 and 7 are those classes.
-    numbered = [p.labels for p in parts if not _folders(p)]
+    numbered = [p.labels for p in parts if not _folder_names(p)]
     if not model and numbered and numbered[0] is not None:
       model = _classes.indices(numbered[0].max(initial=0) + 1)
-    tabled = any(isinstance(p, _pictures.Pictures) and p.places for p in parts)
-    order = _classes.of_folders(folders[0], folders[-1], model, synsets, tabled)
+    from_table = any(isinstance(p, _picture_split.Pictures) and p.places for p in parts)
+    order = _classes.of_folders(folders[0], folders[-1], model, synsets, from_table)
     if numbered and order.guessed and order.names != _classes.indices(len(order.names)):
       _progress.log.warning(
         "One split numbers its classes and the other names them. Taking 0, 1, ... for "
-        "%s; if that is wrong, give the order in --class_names.",
+        "%s; if that is wrong, give the order in `class_names=`.",
         _classes.listed(order.names),
       )
     order = order._replace(guessed=order.guessed and not numbered)
   else:
-    return (), tables, False
+    return (), label_maps, False
   return (
     order.names,
     [
-      [order.labels[name] for name in names] if names else table
-      for names, table in zip(folders, tables, strict=True)
+      [order.labels[name] for name in names] if names else label_map
+      for names, label_map in zip(folders, label_maps, strict=True)
     ],
     order.guessed,
   )
 
 
 def _to_splits(
-  parts: Sequence[_readers.Part],
+  parts: Sequence[_found.Part],
   size: tuple[int, int] | None,
   channels: int | None,
   resize: _resize.Resize,
 ) -> list[_dataset.Split]:
   if size is not None:
     parts = [
-      _pictures.refit(p, size, channels, resize) if isinstance(p, _dataset.Split) else p
+      _picture_split.refit(p, size, channels, resize)
+      if isinstance(p, _dataset.Split)
+      else p
       for p in parts
     ]
   arrays = [part for part in parts if isinstance(part, _dataset.Split)]
-  pictures = [part for part in parts if isinstance(part, _pictures.Pictures)]
+  pictures = [part for part in parts if isinstance(part, _picture_split.Pictures)]
   if not pictures:
     return arrays
   if arrays:
     height, width, channels = arrays[0].image_shape
     size = height, width
-  shape, resize = _pictures.choose_shape(pictures, size, channels, resize)
+  shape, resize = _picture_split.choose_shape(pictures, size, channels, resize)
   return [
-    p if isinstance(p, _dataset.Split) else _pictures.decode(p, shape, resize)
+    p if isinstance(p, _dataset.Split) else _picture_split.decode(p, shape, resize)
     for p in parts
   ]
 
 
 def _label(
-  parts: Sequence[_readers.Part],
+  parts: Sequence[_found.Part],
   splits: Sequence[_dataset.Split],
   names: tuple[str, ...],
-  tables: Sequence[list[int] | None],
+  label_maps: Sequence[list[int] | None],
   where: Name,
 ) -> tuple[list[_dataset.Split], tuple[str, ...]]:
   """The splits with their final labels, and the class names."""
@@ -140,18 +145,20 @@ def _label(
     )
   names = names or _classes.indices(splits[0].require_labels().max(initial=0) + 1)
   labelled = []
-  for kind, part, split, table in zip(
-    ("training", "test"), parts, splits, tables, strict=False
+  for kind, part, split, label_map in zip(
+    ("training", "test"), parts, splits, label_maps, strict=False
   ):
-    labels, count = split.require_labels(), len(table or names)
+    labels, count = split.require_labels(), len(label_map or names)
     if labels.max(initial=0) >= count:
       place = _place(part, int(labels.argmax()), f"the {kind} split")
       raise _errors.InputError(
         f"The {kind} split of {where} has the label {labels.max()}, out of range for "
         f"its {count} classes (0 to {count - 1}), in {place}. Correct the labels, or "
-        "list every class in --class_names."
+        "list every class in `class_names=`."
       )
-    labelled.append(split.with_labels(np.array(table)[labels]) if table else split)
+    labelled.append(
+      split.with_labels(np.array(label_map)[labels]) if label_map else split
+    )
   return labelled, names
 
 
@@ -159,7 +166,7 @@ def _check_size(size: tuple[int, int]) -> tuple[int, int]:
   valid = np.shape(size) == (2,) and np.asarray(size).dtype.kind in "iu"
   if not valid or min(size) < 1 or int(size[0]) * int(size[1]) > _decode.MAX_PIXELS:
     raise _errors.InputError(
-      f"--image_size must be a height and a width of 1 or more, and at most "
+      f"`image_size=` must be a height and a width of 1 or more, and at most "
       f"{_decode.MAX_PIXELS:,} pixels in all; not {size}."
     )
   return int(size[0]), int(size[1])
@@ -174,7 +181,7 @@ def load(
   layout: str = "nhwc",
   image_size: tuple[int, int] | None = None,
   channels: int | None = None,
-  resize: _resize.Resize = _CENTRE_CROP,
+  resize: str | _resize.Resize = _CENTRE_CROP,
   class_names: Sequence[str] | None = None,
   model_classes: Sequence[str] | None = None,
   test_domain: str | None = None,
@@ -199,7 +206,7 @@ def load(
       at most.
     channels: 1 or 3. By default, grey only if every picture is. Arrays are
       converted only together with `image_size`.
-    resize: How images reach that size.
+    resize: How images reach that size: "crop", "stretch" or a `Resize`.
     class_names: The classes in the order wanted; for unnamed labels, their names.
     model_classes: A trained model's class names. If they cover the data set's,
       labels follow the model. Otherwise folders are in natural order.
@@ -207,24 +214,29 @@ def load(
     labels: A CSV or TSV table with a picture's file name and its class in each row,
       or "none" to ignore every table. By default, a table beside the pictures is
       used if there is no doubt about which.
+
+  Example:
+    >>> data.load("sample", train_size=100).train
+    Split(100 images of shape (28, 28, 1))
   """
   size = None if image_size is None else _check_size(image_size)
-  parts, sets = _find.find(name, test, layout, test_domain, labels)
+  resize = _resize.Resize(resize) if isinstance(resize, str) else resize
+  parts, sets = _train_and_test.find(name, test, layout, test_domain, labels)
   given, model = (
     () if names is None else tuple(map(str, names))
     for names in (class_names, model_classes)
   )
-  names, tables, guessed = _order(parts, sets, given, model)
-  if not (names or _release.is_first()):
+  names, label_maps, guessed = _order(parts, sets, given, model)
+  if not (names or _first_release.applies()):
     _check_indices(parts[0], len(model), name)
-  found = [n for part in parts for n in _folders(part)] or sets[0].class_names
+  found = [n for part in parts for n in _folder_names(part)] or sets[0].class_names
   if sets[0].folder and not (given or _classes.are_wnids(found)):
     _classes.warn_of_list(sets[0].folder, names)
   splits = _to_splits(parts, size, channels, resize)
-  splits, names = _label(parts, splits, names, tables, name)
+  splits, names = _label(parts, splits, names, label_maps, name)
   if test is not None and splits[0].source == splits[1].source:
     raise _errors.InputError(
-      f"{test} holds the training images themselves. Leave --test_dataset out, and "
+      f"{test} holds the training images themselves. Leave `test=` out, and "
       "a fifth is held out."
     )
   whole = splits[0] if len(splits) == 1 else None
@@ -235,10 +247,11 @@ def load(
       f"{len(test_split)} to test on. Add images."
     )
   if train_split.image_shape != test_split.image_shape:
+    height, width, channels = train_split.image_shape
     raise _errors.InputError(
       f"The training images of {name} have shape {train_split.image_shape}, but the "
-      f"test images {test_split.image_shape}. Bring both to one shape; --image_size "
-      f"does so, as in --image_size={'x'.join(map(str, train_split.image_shape))}."
+      f"test images {test_split.image_shape}. Bring both to one shape, as "
+      f"`image_size={(height, width)}, channels={channels}` does."
     )
   return _dataset.Dataset(
     train_split.first(train_size),
@@ -254,5 +267,5 @@ def load_as_first_release(
   name: Name = SAMPLE, test: Name | None = None, **settings: Any
 ) -> _dataset.Dataset:
   """`load` by the first release's rules, for the work directories that it started."""
-  with _release.first():
+  with _first_release.rules():
     return load(name, test, **settings)

@@ -16,7 +16,8 @@ from typing import Any
 
 from twinfuzz_jax import _errors, _plugins
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _cache, _classes, _decode, _pictures, _readers
+from twinfuzz_jax.data import _classes, _found
+from twinfuzz_jax.data._pictures import _cache, _decode, _picture_split
 
 _INFO = "dataset_info.json"
 _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(?::([\d.*]+))?")
@@ -38,7 +39,7 @@ def prepared(folder: pathlib.Path, version: str = "*.*.*") -> pathlib.Path | Non
     for path in folder.glob(version)
     if re.fullmatch(r"\d+\.\d+\.\d+", path.name) and (path / _INFO).is_file()
   ]
-  return folder / max(versions, key=_classes.natural) if versions else None
+  return folder / max(versions, key=_classes.natural_order) if versions else None
 
 
 @contextlib.contextmanager
@@ -110,7 +111,7 @@ def _keys(folder: pathlib.Path, info: dict[str, Any]) -> tuple[str, str | None]:
 
 def _split(
   folder: pathlib.Path, info: dict[str, Any], split: dict[str, Any]
-) -> _pictures.Pictures:
+) -> _picture_split.Pictures:
   from google.protobuf import message
   from tensorflow_datasets.proto import tf_example_pb2
 
@@ -142,7 +143,7 @@ def _split(
         if count != length:
           raise ValueError(f"it has {count} records, not {length}")
 
-  return _pictures.Pictures(
+  return _picture_split.Pictures(
     what=f"{info['name']} ({split['name']})",
     slot=(str(folder.resolve()), split["name"]),
     state=_cache.file_state(folder, [_INFO, "features.json", *shards]),
@@ -151,7 +152,7 @@ def _split(
   )
 
 
-def read(folder: pathlib.Path) -> _readers.Found:
+def read(folder: pathlib.Path) -> _found.Found:
   """Lists a prepared folder's training split, and its test or validation split."""
   with _reading(folder / _INFO):
     info = json.loads((folder / _INFO).read_bytes())
@@ -175,8 +176,8 @@ def read(folder: pathlib.Path) -> _readers.Found:
   if found and not tests:
     _progress.log.info("Not using %s, without labels.", _classes.listed(found))
   listing = folder / f"{label}.labels.txt"
-  class_names = _readers.read_names(listing) if label else ()
-  return _readers.Found(train, next(iter(tests), None), class_names, folder=folder)
+  class_names = _classes.read_names(listing) if label else ()
+  return _found.Found(train, next(iter(tests), None), class_names, folder=folder)
 
 
 def _import_tfds() -> Any:

@@ -11,7 +11,9 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from twinfuzz_jax.data import _decode, _scan, _sheet, _split_names
+from twinfuzz_jax.data._folders import _scan, _split_names
+from twinfuzz_jax.data._label_tables import _csv
+from twinfuzz_jax.data._pictures import _decode
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio adds it to a file name.
 
@@ -34,7 +36,7 @@ def _parts(path: str) -> list[str]:
 
 def _as_number(stem: str) -> list[str]:
   """The key that "007" shares with 7 and 7.0, into which a spreadsheet turns it."""
-  value = _sheet.number(stem)
+  value = _csv.number(stem)
   exact = value is not None and value.is_integer() and 0 <= value < 1e15
   return [f"/{value:.0f}"] if exact else []  # No file name has a slash.
 

@@ -6,37 +6,12 @@ import pathlib
 import re
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _files
-from twinfuzz_jax.data import _arrays, _classes, _dataset, _pictures
-
-Part = _dataset.Split | _pictures.Pictures
-
-
-class Found(NamedTuple):
-  """What a reader found: at least one split."""
-
-  train: Part | None
-  test: Part | None
-  class_names: tuple[str, ...] = ()  # By label. Class folders name their own.
-  folder: pathlib.Path | None = None  # Where a list of wnids may lie.
-  has_domains: bool = False
-
-
-def is_hidden(name: str) -> bool:
-  return name[0] == "." or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-
-
-def read_names(path: pathlib.Path) -> tuple[str, ...]:
-  """The class names in a text file, one a line; none if it does not exist."""
-  if not path.is_file():
-    return ()
-  with _errors.reading(path, "Save it as UTF-8 text."):
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
-  return tuple(filter(None, map(str.strip, lines)))
+from twinfuzz_jax.data import _arrays, _classes, _dataset
+from twinfuzz_jax.data._found import Found
 
 
 def _read_idx_file(path: pathlib.Path) -> np.ndarray:
@@ -118,7 +93,7 @@ def _read_batches(paths: Sequence[pathlib.Path], fine: bool) -> _dataset.Split:
 
 def read_cifar(paths: Sequence[pathlib.Path]) -> Found:
   """Reads the binary version of CIFAR-10, or of CIFAR-100 with its fine labels."""
-  paths = sorted(paths, key=lambda path: _classes.natural(path.name))
+  paths = sorted(paths, key=lambda path: _classes.natural_order(path.name))
   fine = "batch" not in paths[0].name.lower()
   test = [path for path in paths if path.name.lower().startswith("test")]
   train = [path for path in paths if path not in test]
@@ -126,7 +101,7 @@ def read_cifar(paths: Sequence[pathlib.Path]) -> Found:
   return Found(
     _read_batches(train, fine) if train else None,
     _read_batches(test, fine) if test else None,
-    read_names(paths[0].with_name(listing)),
+    _classes.read_names(paths[0].with_name(listing)),
   )
 
 

@@ -9,25 +9,18 @@ import numpy as np
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import (
-  _classes,
-  _lookup,
-  _pictures,
-  _readers,
-  _release,
-  _scan,
-  _split_names,
-  _tabled,
-  _tables,
-)
-from twinfuzz_jax.data._scan import Folder
+from twinfuzz_jax.data import _classes, _first_release, _found
+from twinfuzz_jax.data._folders import _scan, _split_names
+from twinfuzz_jax.data._folders._scan import Folder
+from twinfuzz_jax.data._label_tables import _discover, _file_lookup, _make_splits
+from twinfuzz_jax.data._pictures import _picture_split
 
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")  # The preferred first.
 
 
 def _check_loose(root: pathlib.Path, folder: Folder) -> None:
-  """Lets a cover picture pass beside the folders, but not half of the data."""
+  """Ignores a few pictures beside the class folders, such as a cover; refuses many."""
   if not (folder.files and folder.folders):
     return
   smallest = min(len(list(f.all_files())) for f in folder.folders.values())
@@ -43,7 +36,7 @@ def _check_loose(root: pathlib.Path, folder: Folder) -> None:
 
 
 def _check_classes(root: pathlib.Path, folder: Folder) -> None:
-  """Speaks up if the folders that are taken for classes look like something else."""
+  """Warns, or refuses, if the class folders look like splits or like a copy."""
   names = folder.folders
   for name, child in names.items():
     again = (child.unwrapped().folders.keys() - {name}) & names.keys()
@@ -59,13 +52,13 @@ def _check_classes(root: pathlib.Path, folder: Folder) -> None:
   if odd and len(names) > 1:
     _progress.log.warning(
       "Taking %s in %s for classes, though named like splits. If they are splits, "
-      "name one as the data set, and another with --test_dataset.",
+      "name one as the data set, and another with `test=`.",
       _classes.listed(odd),
       root / folder.path,
     )
 
 
-def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _pictures.Pictures:
+def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _picture_split.Pictures:
   """One split from folders that hold class folders, or from one that holds none."""
   files: list[str] = []
   labels: list[int] = []
@@ -76,13 +69,13 @@ def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _pictures.Pictures:
   first: dict[str, str] = {}
   for part in parts:
     _check_loose(root, part)
-    if not _release.is_first():
+    if not _first_release.applies():
       _check_classes(root, part)
     for name, folder in part.folders.items():
       name = first.setdefault(name if exact else _classes.plain(name), name)
       files.extend(folder.all_files())
       labels += [classes.setdefault(name, len(classes))] * (len(files) - len(labels))
-  return _pictures.of_files(
+  return _picture_split.of_files(
     root,
     files if classes else parts[0].files,
     np.array(labels, np.int64) if classes else None,
@@ -95,7 +88,7 @@ def _split(root: pathlib.Path, parts: Sequence[Folder]) -> _pictures.Pictures:
 def _contents(split: Folder, top: Folder) -> Folder:
   """The folder that holds a split's class folders, or its unlabelled pictures."""
   folder = split.unwrapped()
-  if _release.is_first() or folder.files or len(folder.folders) != 1:
+  if _first_release.applies() or folder.files or len(folder.folders) != 1:
     return folder
   ((name, inner),) = folder.folders.items()
   if any(len(f.folders) > 1 and name in f.folders for f in top.folders.values()):
@@ -109,7 +102,7 @@ def _split_folders(top: Folder) -> tuple[list[Folder], list[Folder]]:
   """The contents of the training folders and the test folders, the preferred first."""
   plain = {name.lower(): name for name in top.folders}
   trains, tests = ([plain[n] for n in names if n in plain] for names in (_TRAIN, _TEST))
-  if not _release.is_first():
+  if not _first_release.applies():
     named = _split_names.of_folders(top.folders)
     if len(top.folders) > 2 * len(named) + 1:
       # Among many folders, one that holds only pictures is a class like the others.
@@ -126,7 +119,7 @@ def _split_folders(top: Folder) -> tuple[list[Folder], list[Folder]]:
   )
 
 
-def _by_split(root: pathlib.Path, top: Folder) -> _readers.Found | None:
+def _by_split(root: pathlib.Path, top: Folder) -> _found.Found | None:
   """Reads `train` and `test` folders; None if they are not that."""
   trains, tests = _split_folders(top)
   if len(trains + tests) < min(len(top.folders), 2) or not trains + tests:
@@ -152,7 +145,7 @@ def _by_split(root: pathlib.Path, top: Folder) -> _readers.Found | None:
     if not any(other.path.startswith(folder.path) for other in used):
       _progress.log.warning("Not using the pictures in %s.", root / folder.path)
   train, test = (_split(root, f[:1]) if f else None for f in (trains, tests))
-  return _readers.Found(train, test)
+  return _found.Found(train, test)
 
 
 def _has_domains(top: Folder) -> bool:
@@ -166,27 +159,27 @@ def _has_domains(top: Folder) -> bool:
   return nested and len(names) > 1 and max(names.values()) > 1
 
 
-def _by_domain(root: pathlib.Path, top: Folder, held: str | None) -> _readers.Found:
+def _by_domain(root: pathlib.Path, top: Folder, held: str | None) -> _found.Found:
   domains = list(top.folders)
   if held is None:
     raise _errors.InputError(
       f"{root} looks like domain/class folders, with the domains "
-      f"{_classes.listed(domains)}. Choose the one to test on with --test_domain, or "
+      f"{_classes.listed(domains)}. Choose the one to test on with `test_domain=`, or "
       "name one domain's folder. If those are classes, put the pictures directly in "
       "them."
     )
   place = _classes.match([held], domains)
   if not place:
-    raise _errors.unknown("--test_domain", held, domains)
+    raise _errors.unknown("`test_domain=`", held, domains)
   _check_loose(root, top)
   rest = list(top.folders.values())
   test = rest.pop(place[held])
-  return _readers.Found(_split(root, rest), _split(root, [test]), has_domains=True)
+  return _found.Found(_split(root, rest), _split(root, [test]), has_domains=True)
 
 
 def _with_domains_unwrapped(top: Folder) -> Folder:
   """Office-31 has domain/images/class, whose domains must not pass for classes."""
-  if _release.is_first() or _has_domains(top):
+  if _first_release.applies() or _has_domains(top):
     return top
   folders = {name: folder.unwrapped() for name, folder in top.folders.items()}
   unwrapped = Folder(top.path, top.files, folders)
@@ -195,12 +188,12 @@ def _with_domains_unwrapped(top: Folder) -> Folder:
 
 def _by_folders(
   root: pathlib.Path, top: Folder, test_domain: str | None
-) -> _readers.Found:
+) -> _found.Found:
   domains = _with_domains_unwrapped(top)
   found = None if test_domain and _has_domains(domains) else _by_split(root, top)
   if found is None and _has_domains(domains):
     found = _by_domain(root, domains, test_domain)
-  return found or _readers.Found(_split(root, [top]), None)
+  return found or _found.Found(_split(root, [top]), None)
 
 
 def _class_folders(top: Folder) -> tuple[dict[str, str], bool]:
@@ -233,48 +226,50 @@ def _by_tables(
   found: Sequence[str],
   chosen: pathlib.Path | None,
   test_domain: str | None,
-) -> _readers.Found | None:
+) -> _found.Found | None:
   """Reads the pictures by their label tables; None if the folders are to be read."""
   classes, complete = _class_folders(top)
   if complete and not (found or chosen):
     return None
-  lookup = _lookup.Lookup(root, top)
+  lookup = _file_lookup.Lookup(root, top)
   if chosen:
-    table = _tables.named(root, chosen, found, lookup)
-    return _tabled.read(root, [table], lookup, classes, test_domain)
-  tables, unused = _tables.discover(root, found, lookup, needed=not classes)
+    table = _discover.named(root, chosen, found, lookup)
+    return _make_splits.read(root, [table], lookup, classes, test_domain)
+  tables, unused = _discover.discover(root, found, lookup, needed=not classes)
   if complete:
     for table in tables:
-      if _tabled.agrees(table, classes):
+      if _make_splits.agrees(table, classes):
         unused[table.path] = "repeats the class folders"
-      elif not (table.declared or _tables.is_named_like_labels(table.path)):
+      elif not (table.declared or _discover.is_named_like_labels(table.path)):
         unused[table.path] = "differs from the class folders"
       else:
         raise _errors.InputError(
           f"{table.path} gives the pictures other classes than their folders do. Pass "
-          f"--labels={table.path} to go by the table, or --labels=none to go by the "
-          "folders."
+          f"`labels={str(table.path)!r}` to go by the table, or `labels='none'` to "
+          "go by the folders."
         )
     tables = []
   elif not classes:
-    tables = tables or _tables.from_file_names(root, lookup)
+    tables = tables or _discover.from_file_names(root, lookup)
     if not tables:
-      _tables.warn_of_tables_above(root)
-  _tables.warn_unused(unused)
-  return _tabled.read(root, tables, lookup, classes, test_domain) if tables else None
+      _discover.warn_of_tables_above(root)
+  _discover.warn_unused(unused)
+  return (
+    _make_splits.read(root, tables, lookup, classes, test_domain) if tables else None
+  )
 
 
 def read(
   root: pathlib.Path, test_domain: str | None, labels: pathlib.Path | str | None
-) -> _readers.Found:
+) -> _found.Found:
   """Lists a folder of pictures, without opening any.
 
   Args:
-    labels: A label table, `_tables.NONE` for none, or None to look for them.
+    labels: A label table, `_discover.NONE` for none, or None to look for them.
   """
   tree, tables = _scan.scan(root)
   top, found = tree.unwrapped(), None
-  if labels != _tables.NONE:
+  if labels != _discover.NONE:
     chosen = None if labels is None else pathlib.Path(labels)
     found = _by_tables(root, top, tables, chosen, test_domain)
   found = found or _by_folders(root, top, test_domain)

@@ -9,28 +9,23 @@ import numpy as np
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import (
-  _classes,
-  _lookup,
-  _pictures,
-  _readers,
-  _table,
-  _tables,
-)
-from twinfuzz_jax.data._split_names import TEST, TRAIN, VALIDATION
+from twinfuzz_jax.data import _classes, _found
+from twinfuzz_jax.data._folders._split_names import TEST, TRAIN, VALIDATION
+from twinfuzz_jax.data._label_tables import _discover, _file_lookup, _parse
+from twinfuzz_jax.data._pictures import _picture_split
 
-Entries = dict[str, _table.Entry]
+Entries = dict[str, _parse.Entry]
 _OTHER = "other"  # The split of labelled pictures that belong to none.
 
 
-def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
+def _merge(tables: Sequence[_parse.Table], lookup: _file_lookup.Lookup) -> Entries:
   """Every labelled picture's entry, with its split where anything names one."""
   # With train.csv and val.csv, the tables divide the pictures, whatever the folders.
-  divided = len({_tables.split_in_name(table.path) for table in tables} - {None}) > 1
+  divided = len({_discover.split_in_name(table.path) for table in tables} - {None}) > 1
   merged: Entries = {}
   by_table: dict[str, str] = {}
   for table in tables:
-    own = _tables.split_in_name(table.path)
+    own = _discover.split_in_name(table.path)
     for file, entry in table.entries.items():
       entry = entry._replace(split=entry.split or (own if divided else None))
       earlier = merged.setdefault(file, entry)
@@ -39,7 +34,7 @@ def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
         raise _errors.InputError(
           f"The tables disagree on the {'split' if len(splits) > 1 else 'class'} of "
           f"{file}: see {earlier.place} and {entry.place}. Choose one table with "
-          "--labels, or keep one row for each picture."
+          "`labels=`, or keep one row for each picture."
         )
       if entry.split:
         merged[file] = entry
@@ -54,7 +49,7 @@ def _merge(tables: Sequence[_table.Table], lookup: _lookup.Lookup) -> Entries:
   return {file: e._replace(split=named[file] or rest) for file, e in merged.items()}
 
 
-def agrees(table: _table.Table, folders: Mapping[str, str]) -> bool:
+def agrees(table: _parse.Table, folders: Mapping[str, str]) -> bool:
   """Whether a table says what the class folders say, perhaps by other names."""
   pairs = {(folders[f], e.label) for f, e in table.entries.items() if f in folders}
   names = sorted(set(folders.values()))
@@ -67,7 +62,7 @@ def agrees(table: _table.Table, folders: Mapping[str, str]) -> bool:
 
 
 def _add_class_folders(
-  entries: Entries, folders: Mapping[str, str], lookup: _lookup.Lookup
+  entries: Entries, folders: Mapping[str, str], lookup: _file_lookup.Lookup
 ) -> None:
   """Lets class folders label a split that no table covers, as in Tiny ImageNet."""
   covered = {lookup.splits.get(file) for file in entries}
@@ -76,19 +71,19 @@ def _add_class_folders(
   for file, name in folders.items():
     split = lookup.splits.get(file)
     if split and split not in covered:
-      entries[file] = _table.Entry(int(name) if numbered else name, file, split)
+      entries[file] = _parse.Entry(int(name) if numbered else name, file, split)
 
 
 def _split(
   root: pathlib.Path, split: str, files: list[str], entries: Entries
-) -> _pictures.Pictures:
+) -> _picture_split.Pictures:
   labels = [entries[file].label for file in files]
   names: tuple[str, ...] = ()
   if not all(isinstance(label, int) for label in labels):
     names = tuple(dict.fromkeys(map(str, labels)))
     places = {name: place for place, name in enumerate(names)}
     labels = [places[str(label)] for label in labels]
-  return _pictures.of_files(
+  return _picture_split.of_files(
     root,
     files,
     np.array(labels, np.int64),
@@ -99,7 +94,7 @@ def _split(
   )
 
 
-def _class_names(tables: Sequence[_table.Table], entries: Entries) -> tuple[str, ...]:
+def _class_names(tables: Sequence[_parse.Table], entries: Entries) -> tuple[str, ...]:
   """The classes in order, if the tables give both names and order."""
   if all(table.order for table in tables):
     order = tuple(dict.fromkeys(name for table in tables for name in table.order))
@@ -115,14 +110,14 @@ def _hold_out_domain(entries: Entries, domain: str) -> Entries:
   outer = posixpath.commonpath([posixpath.dirname(file) for file in entries])
   domains = {f: f[len(outer) :].lstrip("/").rpartition("/")[0] for f in entries}
   domains = {file: path.partition("/")[0] for file, path in domains.items()}
-  names = sorted(set(domains.values()) - {""}, key=_classes.natural)
+  names = sorted(set(domains.values()) - {""}, key=_classes.natural_order)
   if len(names) < 2:
     raise _errors.InputError(
-      "The labelled pictures lie in no domain folders. Leave --test_domain out."
+      "The labelled pictures lie in no domain folders. Leave `test_domain=` out."
     )
   place = _classes.match([domain], names)
   if not place:
-    raise _errors.unknown("--test_domain", domain, names)
+    raise _errors.unknown("`test_domain=`", domain, names)
   held = names[place[domain]]
   return {
     file: entry._replace(split=TEST if domains[file] == held else TRAIN)
@@ -132,11 +127,11 @@ def _hold_out_domain(entries: Entries, domain: str) -> Entries:
 
 def read(
   root: pathlib.Path,
-  tables: Sequence[_table.Table],
-  lookup: _lookup.Lookup,
+  tables: Sequence[_parse.Table],
+  lookup: _file_lookup.Lookup,
   folders: Mapping[str, str],
   test_domain: str | None,
-) -> _readers.Found:
+) -> _found.Found:
   """The splits that these tables label.
 
   Args:
@@ -174,4 +169,4 @@ def read(
     for split in used
   )
   names = _class_names(tables, entries)
-  return _readers.Found(train, test, names, has_domains=test_domain is not None)
+  return _found.Found(train, test, names, has_domains=test_domain is not None)

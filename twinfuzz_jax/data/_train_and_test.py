@@ -4,66 +4,64 @@ import os
 import pathlib
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import (
-  _classes,
-  _formats,
-  _pictures,
-  _readers,
-  _release,
-  _split_names,
-  _tables,
-)
-from twinfuzz_jax.data._formats import Name
+from twinfuzz_jax.data import _classes, _first_release, _found
+from twinfuzz_jax.data._folders import _split_names
+from twinfuzz_jax.data._formats import _detect
+from twinfuzz_jax.data._formats._detect import Name
+from twinfuzz_jax.data._label_tables import _discover
+from twinfuzz_jax.data._pictures import _picture_split
 
 
 def _is_for_test(table: pathlib.Path, name: Name, test: Name) -> bool:
   """Whether a label table is about the second of two data sets."""
-  if not (_formats.is_picture_folder(name) and _formats.is_picture_folder(test)):
-    return _formats.is_picture_folder(test)
+  if not (_detect.is_picture_folder(name) and _detect.is_picture_folder(test)):
+    return _detect.is_picture_folder(test)
   real = pathlib.Path(os.path.realpath(table))
   inside = [real.is_relative_to(os.path.realpath(n)) for n in (name, test)]
-  named = _tables.split_in_name(table) not in (None, _split_names.TRAIN)
+  named = _discover.split_in_name(table) not in (None, _split_names.TRAIN)
   return named or (inside[1] and not inside[0])
 
 
-def _stems(found: _readers.Found) -> set[str]:
-  parts = [p for p in (found.train, found.test) if isinstance(p, _pictures.Pictures)]
+def _stems(found: _found.Found) -> set[str]:
+  parts = [
+    p for p in (found.train, found.test) if isinstance(p, _picture_split.Pictures)
+  ]
   return {pathlib.Path(file).stem for part in parts for file in part.files or ()}
 
 
 def _read_sets(
   name: Name, test: Name | None, layout: str, domain: str | None, labels: Name | None
-) -> list[_readers.Found]:
+) -> list[_found.Found]:
   """Reads one data set or two, each with the label table that is meant for it."""
   names = [name] if test is None else [name, test]
-  if _release.is_first() or labels == _tables.NONE:
-    return [_formats.read(n, layout, domain, _tables.NONE) for n in names]
+  if _first_release.applies() or labels == _discover.NONE:
+    return [_detect.read(n, layout, domain, _discover.NONE) for n in names]
   if labels is None:
-    return [_formats.read(n, layout, domain) for n in names]
+    return [_detect.read(n, layout, domain) for n in names]
   table = pathlib.Path(labels).expanduser()
-  if not any(map(_formats.is_picture_folder, names)):
-    _formats.read(name, layout, domain)  # A misspelt path is the likelier mistake.
+  if not any(map(_detect.is_picture_folder, names)):
+    _detect.read(name, layout, domain)  # A misspelt path is the likelier mistake.
     raise _errors.InputError(
-      f"--labels is for a folder of pictures, and {name} is not one. Leave it out."
+      f"`labels=` is for a folder of pictures, and {name} is not one. Leave it out."
     )
   if test is not None and _is_for_test(table, name, test):
     return [
-      _formats.read(name, layout, domain),
-      _formats.read(test, layout, domain, table),
+      _detect.read(name, layout, domain),
+      _detect.read(test, layout, domain, table),
     ]
-  first = _formats.read(name, layout, domain, table)
+  first = _detect.read(name, layout, domain, table)
   if test is None:
     return [first]
-  second = _formats.read(test, layout, domain)
+  second = _detect.read(test, layout, domain)
   # One table may label both folders, if no name could mean a picture in either.
   part = second.train if second.test is None else second.test
   if (
-    isinstance(part, _pictures.Pictures)
+    isinstance(part, _picture_split.Pictures)
     and part.files
     and part.labels is None
     and _stems(first).isdisjoint(_stems(second))
   ):
-    second = _formats.read(test, layout, domain, table)
+    second = _detect.read(test, layout, domain, table)
   return [first, second]
 
 
@@ -73,13 +71,13 @@ def find(
   layout: str,
   test_domain: str | None,
   labels: Name | None,
-) -> tuple[list[_readers.Part], list[_readers.Found]]:
+) -> tuple[list[_found.Part], list[_found.Found]]:
   """The training split, then the test split if there is one; and their sets."""
   sets = _read_sets(name, test, layout, test_domain, labels)
   if test_domain is not None and not any(found.has_domains for found in sets):
     raise _errors.InputError(
-      f"{name} is not a tree of domain/class folders. Leave --test_domain out, or name "
-      "the folder that holds the domains."
+      f"{name} is not a tree of domain/class folders. Leave `test_domain=` out, or "
+      "name the folder that holds the domains."
     )
   first, last = (
     [part for part in (found.train, found.test) if part is not None]

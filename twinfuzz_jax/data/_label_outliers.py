@@ -1,4 +1,4 @@
-"""Catches a slip among class indices before it decides the number of classes."""
+"""Catches a typo among class indices before it decides the number of classes."""
 
 from collections.abc import Callable
 
@@ -37,7 +37,7 @@ def check_outliers(labels: np.ndarray, place: Callable[[int], str]) -> None:
   message = (
     f"The label in {place(int(np.argmax(labels == first)))} is {first}, {others}. "
     f"That would make {values[-1] + 1:,} classes. Correct it; or, if there are that "
-    "many, list them all in --class_names."
+    "many, list them all in `class_names=`."
   )
   if values[-1] >= _USUAL_CLASSES:
     raise _errors.InputError(message)

@@ -18,7 +18,8 @@ from PIL import Image
 
 from twinfuzz_jax import _errors, _files, _resize
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _cache, _dataset, _decode
+from twinfuzz_jax.data import _dataset
+from twinfuzz_jax.data._pictures import _cache, _decode
 
 MAX_DEFAULT_SIDE = 224
 _THREADS = 8  # Each holds one picture at full size.
@@ -124,7 +125,7 @@ def choose_shape(
   median = np.median(np.repeat(shapes[:, :2].min(1), counts))
   side = min(int(median), MAX_DEFAULT_SIDE)
   _progress.log.info(
-    "The pictures differ in size; using %d by %d. --image_size sets another.",
+    "The pictures differ in size; using %d by %d. `image_size=` sets another.",
     side,
     side,
   )
@@ -139,11 +140,11 @@ def decode(
   def rows() -> Iterator[np.ndarray]:
     threads = min(_THREADS, os.cpu_count() or 1)
     batch_size = min(max(_BATCH_BYTES // math.prod(shape), threads), 256)
-    one = functools.partial(_decode.decode, shape=shape, resize=resize)
+    decode_one = functools.partial(_decode.decode, shape=shape, resize=resize)
     waiting = pictures.read()
     with _quiet(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
       while batch := list(itertools.islice(waiting, batch_size)):
-        yield from pool.map(one, batch)
+        yield from pool.map(decode_one, batch)
 
   # The survey is cached by the pictures alone, so it would miss an edited table.
   surveyed = pictures.survey["labels"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, _files
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _arrays, _classes, _dataset, _readers, _release
+from twinfuzz_jax.data import _arrays, _classes, _dataset, _first_release, _found
 
 # Of several spellings in one file, these win, in this order.
 _PREFERRED = {
@@ -41,7 +41,7 @@ class _Pair(NamedTuple):
 
 def _spellings(keys: Collection[str], kind: str, split: str) -> list[str]:
   """The keys that name this kind of array for this split, in either word order."""
-  if _release.is_first():
+  if _first_release.applies():
     return []
   word = f"(?:{_SPLITS[split]})(?:set)?"
   pattern = re.compile(f"{word}(?:{kind})|(?:{kind}){word}")
@@ -73,7 +73,7 @@ def _choose(keys: Collection[str]) -> tuple[_Pair | None, _Pair | None]:
   return train, validation if test is None or hidden else test
 
 
-def read(path: pathlib.Path, layout: str) -> _readers.Found:
+def read(path: pathlib.Path, layout: str) -> _found.Found:
   arrays = _files.read_arrays(path)
   spelled = {key.lower(): key for key in arrays}
   train, test = pairs = _choose(spelled)
@@ -90,14 +90,14 @@ def read(path: pathlib.Path, layout: str) -> _readers.Found:
   names = arrays.pop(spelled.get("class_names", ""), np.array([])).ravel()
   # Labels under another name must not pass for a set without labels.
   unlabelled = {(len(s),) for s in splits if s is not None and s.labels is None}
-  stray = any(a.shape[:1] in unlabelled and a.ndim < 3 for a in arrays.values())
-  halved = any(
+  unread_labels = any(a.shape[:1] in unlabelled and a.ndim < 3 for a in arrays.values())
+  labels_without_images = any(
     key.lower() in _PREFERRED[split].values()
     for split, pair in (("train", train), ("test", test))
     if pair is None
     for key in arrays
   )
-  if stray or halved or not any(pairs):
+  if unread_labels or labels_without_images or not any(pairs):
     raise _errors.InputError(
       f"{path} holds arrays named {', '.join(arrays) or 'nothing'}, and lacks images "
       "or labels. Save it with Keras's keys: x_train, y_train, x_test and y_test."
@@ -112,4 +112,4 @@ def read(path: pathlib.Path, layout: str) -> _readers.Found:
       ", ".join(spelled[key] for pair in pairs if pair for key in pair if key),
     )
   class_names = tuple(n.decode() if isinstance(n, bytes) else str(n) for n in names)
-  return _readers.Found(splits[0], splits[1], class_names)
+  return _found.Found(splits[0], splits[1], class_names)

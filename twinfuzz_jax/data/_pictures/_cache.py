@@ -24,7 +24,7 @@ _ABANDONED_SECONDS = 600
 _ELSEWHERE = "set TWINFUZZ_CACHE to another folder"
 
 
-def root() -> pathlib.Path:
+def cache_root() -> pathlib.Path:
   if os.environ.get("TWINFUZZ_CACHE"):
     return pathlib.Path(os.environ["TWINFUZZ_CACHE"]).expanduser()
   base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -61,7 +61,7 @@ def entry(
     read: Opens a filled one.
   """
   name = hashlib.sha256(ascii((_VERSION, slot)).encode()).hexdigest()[:16]
-  folder = root() / "pictures" / name / state
+  folder = cache_root() / "pictures" / name / state
   if os.path.isdir(folder):
     try:
       return read(folder)
@@ -71,7 +71,7 @@ def entry(
     _write(folder, write)
   except OSError as error:
     raise _errors.InputError(
-      f"Cannot write the cache in {root()} ({error}). Mend that, or {_ELSEWHERE}."
+      f"Cannot write the cache in {cache_root()} ({error}). Mend that, or {_ELSEWHERE}."
     ) from error
   return read(folder)
 
@@ -107,12 +107,12 @@ def check_size(size: int, what: str, free: float = float("inf")) -> None:
   if size > MAX_DECODED:
     raise _errors.InputError(
       f"{needs}, over the limit of {MAX_DECODED // 2**30:,} GiB. Pass a smaller "
-      "--image_size, or use fewer images."
+      "`image_size=`, or use fewer images."
     )
   if size > free:
     raise _errors.InputError(
-      f"{needs}, and {root()} has {free / 2**30:,.1f} GiB free. Pass a smaller "
-      f"--image_size, or {_ELSEWHERE}."
+      f"{needs}, and {cache_root()} has {free / 2**30:,.1f} GiB free. Pass a smaller "
+      f"`image_size=`, or {_ELSEWHERE}."
     )
 
 

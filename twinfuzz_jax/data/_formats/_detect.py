@@ -4,10 +4,13 @@ import os
 import pathlib
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _decode, _folders, _npz, _readers, _scan, _tfds
+from twinfuzz_jax.data import _found
+from twinfuzz_jax.data._folders import _layouts, _scan
+from twinfuzz_jax.data._formats import _idx_cifar_svhn, _npz, _tfds
+from twinfuzz_jax.data._pictures import _decode
 
 SAMPLE = "sample"
-_SAMPLE_FILE = pathlib.Path(__file__).with_name("fashion_mnist_sample.npz")
+_SAMPLE_FILE = pathlib.Path(__file__).parents[1] / "fashion_mnist_sample.npz"
 _FILES = {".npz": "npz", ".mat": "svhn", ".bin": "cifar"}
 _PICKLED_CIFAR = ({"data_batch_1"}, {"test_batch"}, {"meta", "train"})
 
@@ -20,7 +23,10 @@ def _in_folder(folder: pathlib.Path) -> tuple[str, list[pathlib.Path]]:
   files, folders, _ = _scan.entries(folder)
   if any(name.lower().removesuffix(".gz").endswith("-ubyte") for name in files):
     return "idx", [folder]
-  for kind, pattern in (("cifar", _readers.CIFAR_FILE), ("svhn", _readers.SVHN_FILE)):
+  for kind, pattern in (
+    ("cifar", _idx_cifar_svhn.CIFAR_FILE),
+    ("svhn", _idx_cifar_svhn.SVHN_FILE),
+  ):
     if names := list(filter(pattern.fullmatch, files)):
       return kind, [folder / name for name in names]
   if any(names <= set(files) for names in _PICKLED_CIFAR):
@@ -55,7 +61,7 @@ def _kind(name: Name) -> tuple[str, list[pathlib.Path]]:
   if path.suffix.lower() in _scan.TABLE_SUFFIXES:
     raise _errors.InputError(
       f"{path} is a table. Name the folder of pictures as the data set, and pass "
-      f"--labels={path}. If the table holds pixels, save them as an .npz file."
+      f"`labels={str(path)!r}`. If the table holds pixels, save them as an .npz file."
     )
   if path.suffix.lower() not in _FILES:
     raise _errors.InputError(
@@ -79,24 +85,24 @@ def read(
   layout: str,
   test_domain: str | None,
   labels: pathlib.Path | str | None = None,
-) -> _readers.Found:
+) -> _found.Found:
   kind, paths = _kind(name)
   match kind:
     case "npz" if len(paths) > 1:
       raise _errors.InputError(
         f"{name} holds several .npz files: {', '.join(p.name for p in paths)}. Name "
-        "one, and another with --test_dataset if it holds the test split."
+        "one, and another with `test=` if it holds the test split."
       )
     case "npz":
       return _npz.read(paths[0], "nhwc" if name == SAMPLE else layout)
     case "idx":
-      return _readers.read_idx(paths[0])
+      return _idx_cifar_svhn.read_idx(paths[0])
     case "cifar":
-      return _readers.read_cifar(paths)
+      return _idx_cifar_svhn.read_cifar(paths)
     case "svhn":
-      return _readers.read_svhn(paths)
+      return _idx_cifar_svhn.read_svhn(paths)
     case "pictures":
-      return _folders.read(paths[0], test_domain, labels)
+      return _layouts.read(paths[0], test_domain, labels)
     case "tfds":
       return _tfds.read(paths[0])
   folder = _tfds.find(name) if isinstance(name, str) else None

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _arrays, _classes, _columns, _lookup, _sheet
+from twinfuzz_jax.data import _arrays, _classes
+from twinfuzz_jax.data._label_tables import _columns, _csv, _file_lookup
 
 Label = int | str  # A class index, or a class name.
 
@@ -34,17 +35,17 @@ class Table(NamedTuple):
 
 
 def _of_one_hot(
-  path: pathlib.Path, columns: _columns.Columns, row: _sheet.Row
+  path: pathlib.Path, columns: _columns.Columns, row: _csv.Row
 ) -> str | None:
   marked = []
   for column in columns.classes:
     name, cell = columns.header[column], row.cells[column]
-    if cell and _sheet.number(cell) not in (0, 1):
+    if cell and _csv.number(cell) not in (0, 1):
       raise _errors.InputError(
         f"Line {row.line} of {path} has {cell!r} in the one-hot column {name}. Write "
         "0 or 1."
       )
-    if _sheet.number(cell):
+    if _csv.number(cell):
       marked.append(name)
   if len(marked) > 1:
     raise _errors.InputError(
@@ -56,10 +57,11 @@ def _of_one_hot(
 
 def _as_indices(path: pathlib.Path, cells: dict[int, str]) -> dict[int, Label] | None:
   """The class indices by line; None if the cells are class names."""
-  values = {line: _sheet.number(cell) for line, cell in cells.items()}
+  values = {line: _csv.number(cell) for line, cell in cells.items()}
   texts = sum(value is None for value in values.values())
-  # Digits beside "blank" are names. A rare word among numbers is a slip.
-  if texts > max(len(cells) // 50, len(cells) >= 5):
+  # With many words, numbers are names too. A rare word is refused below as a typo.
+  tolerated = max(len(cells) // 50, 1) if len(cells) >= 5 else 0
+  if texts > tolerated:
     return None
   indices: dict[int, Label] = {}
   for line, value in values.items():
@@ -80,7 +82,7 @@ def _spelling(name: str) -> str:
 
 
 def _of_column(
-  path: pathlib.Path, rows: Sequence[_sheet.Row], column: int, notes: list[str]
+  path: pathlib.Path, rows: Sequence[_csv.Row], column: int, notes: list[str]
 ) -> dict[int, Label]:
   """The labels by line, of the rows that have one."""
   cells = {row.line: row.cells[column] for row in rows}
@@ -108,7 +110,7 @@ def _of_column(
 def _labels(
   path: pathlib.Path,
   columns: _columns.Columns,
-  rows: Sequence[_sheet.Row],
+  rows: Sequence[_csv.Row],
   notes: list[str],
 ) -> tuple[dict[int, Label], dict[int, str]]:
   """The labels by line, and the class names by index if the table has both."""
@@ -135,9 +137,9 @@ def _labels(
 def _pictures(
   path: pathlib.Path,
   columns: _columns.Columns,
-  lookup: _lookup.Lookup,
+  lookup: _file_lookup.Lookup,
   notes: list[str],
-) -> list[tuple[_sheet.Row, str]]:
+) -> list[tuple[_csv.Row, str]]:
   """Each row that has a picture, with that picture."""
   matches = [(row, lookup.find(row.cells[columns.file])) for row in columns.rows]
   # If a row names train/1.png, then the row for test/1.png is about another picture.
@@ -150,7 +152,7 @@ def _pictures(
       raise _errors.InputError(
         f"{cell} on line {row.line} of {path} could be any of "
         f"{_classes.listed(files)}. Write the paths in full, or name the folder that "
-        "the table is about as the data set, and the table with --labels."
+        "the table is about as the data set, and the table with `labels=`."
       )
     if files:
       found.append((row, files[0]))
@@ -161,7 +163,7 @@ def _pictures(
       path,
       "names none of the pictures",
       f"Write their paths as in {lookup.files[0]}.",
-      doubtful=False,
+      may_hold_labels=False,
     )
   if lost:
     notes.append(
@@ -171,15 +173,15 @@ def _pictures(
   return found
 
 
-def read(path: pathlib.Path, lookup: _lookup.Lookup) -> Table:
+def read(path: pathlib.Path, lookup: _file_lookup.Lookup) -> Table:
   """Reads a table. Raises `NoLabelsError` if it labels none of the pictures."""
-  columns = _columns.find(path, _sheet.read(path), lookup)
+  columns = _columns.find(path, _csv.read(path), lookup)
   notes: list[str] = []
   found = _pictures(path, columns, lookup, notes)
   labels, names = _labels(path, columns, [row for row, _ in found], notes)
   if not labels:
     raise _columns.NoLabelsError(
-      path, "has no class in any row", "Fill them in.", False
+      path, "has no class in any row", "Fill them in.", may_hold_labels=False
     )
   entries: dict[str, Entry] = {}
   repeated = []
@@ -208,7 +210,7 @@ def read(path: pathlib.Path, lookup: _lookup.Lookup) -> Table:
   if not columns.names_its_classes and (name := columns.header[columns.classes[0]]):
     notes.append(
       f'Taking the column "{name}" of {path} for the class. If it is, call it "label" '
-      "to say so; if not, pass --labels=none."
+      "to say so; if not, pass `labels='none'`."
     )
   order = [columns.header[column] for column in columns.classes if columns.one_hot]
   order = [name for name in order if not _MISSING.fullmatch(name)]

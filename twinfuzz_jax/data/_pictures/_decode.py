@@ -138,7 +138,7 @@ def _fit(
   if math.prod(size) > MAX_PIXELS:
     raise _errors.InputError(
       f"{name} is {image.height} by {image.width} pixels; enlarged for cropping, it "
-      f"is over the limit of {MAX_PIXELS:,}. Remove it, or pass --resize=stretch."
+      f"is over the limit of {MAX_PIXELS:,}. Remove it, or pass `resize='stretch'`."
     )
   left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
   scaled = image.resize((size[0], size[1]), method)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _classes, _lookup, _sheet, _split_names
+from twinfuzz_jax.data import _classes
+from twinfuzz_jax.data._folders import _split_names
+from twinfuzz_jax.data._label_tables import _csv, _file_lookup
 
 # Matched against a column's name in lower case, without spaces and punctuation.
 _FILE_NAME = re.compile(
@@ -36,19 +38,21 @@ class NoLabelsError(_errors.InputError):
 
   Attributes:
     reason: The cause alone, to follow the file's name.
-    doubtful: Whether it names the pictures and has columns that might be classes.
+    may_hold_labels: Whether it names the pictures and has columns that may be classes.
   """
 
-  def __init__(self, path: pathlib.Path, reason: str, remedy: str, doubtful: bool):
+  def __init__(
+    self, path: pathlib.Path, reason: str, remedy: str, may_hold_labels: bool
+  ):
     super().__init__(f"{path} {reason}. {remedy}")
-    self.reason, self.doubtful = reason, doubtful
+    self.reason, self.may_hold_labels = reason, may_hold_labels
 
 
 class Columns(NamedTuple):
   """A table's layout. Columns are counted from 0."""
 
   header: list[str]  # Empty cells if it has none.
-  rows: list[_sheet.Row]  # Below the header.
+  rows: list[_csv.Row]  # Below the header.
   file: int
   classes: list[int]  # Several if one-hot, or if each is named like the class.
   one_hot: bool
@@ -73,12 +77,12 @@ def _file_name_rank(cell: str) -> int:
   return 2 if _FILE_NAME.fullmatch(_key(cell)) else int(_key(cell) == "id")
 
 
-def _named_header(rows: Sequence[_sheet.Row], lookup: _lookup.Lookup) -> int | None:
+def _named_header(rows: Sequence[_csv.Row], lookup: _file_lookup.Lookup) -> int | None:
   """The row with the most usual column names, above the first file name."""
   best, most = None, 1
   for place, row in enumerate(rows[:_HEADER_WITHIN]):
     cells = list(filter(None, row.cells))
-    if any(map(_lookup.has_suffix, cells)):
+    if any(map(_file_lookup.has_suffix, cells)):
       break
     # A class may be called "y" or "photo", but then it recurs in its column.
     others = [r.cells for r in rows[:_SAMPLE_ROWS] if r.cells != row.cells]
@@ -100,7 +104,7 @@ def _named_header(rows: Sequence[_sheet.Row], lookup: _lookup.Lookup) -> int | N
 
 
 def _unnamed_header(
-  rows: Sequence[_sheet.Row], file: int, lookup: _lookup.Lookup
+  rows: Sequence[_csv.Row], file: int, lookup: _file_lookup.Lookup
 ) -> int | None:
   """The last row above the pictures, unless it is only a missing picture's."""
   first = next(i for i, row in enumerate(rows) if lookup.knows(row.cells[file]))
@@ -110,8 +114,8 @@ def _unnamed_header(
   for place in reversed(range(first)):
     cells = rows[place].cells
     is_data = (
-      _lookup.has_suffix(cells[file])
-      or _sheet.number(cells[file]) is not None
+      _file_lookup.has_suffix(cells[file])
+      or _csv.number(cells[file]) is not None
       or not below.isdisjoint(enumerate(cells))
     )
     if not is_data and any(cells[:file] + cells[file + 1 :]):
@@ -122,8 +126,8 @@ def _unnamed_header(
 def _file_column(
   path: pathlib.Path,
   header: Sequence[str],
-  rows: Sequence[_sheet.Row],
-  lookup: _lookup.Lookup,
+  rows: Sequence[_csv.Row],
+  lookup: _file_lookup.Lookup,
 ) -> int:
   known = {
     column: list(filter(lookup.knows, {row.cells[column] for row in rows}))
@@ -136,17 +140,17 @@ def _file_column(
       path,
       "names none of the pictures",
       f"Give it a column of their file names, such as {lookup.files[0]}.",
-      doubtful=False,
+      may_hold_labels=False,
     )
   # Row numbers and class indices can pass for the ids of numbered pictures.
   ranks = {
     column: (
-      any(map(_lookup.has_suffix, cells)),
+      any(map(_file_lookup.has_suffix, cells)),
       _file_name_rank(header[column]),
       len(cells),
     )
     for column, cells in known.items()
-    if 2 * len(cells) >= most or any(map(_lookup.has_suffix, cells))
+    if 2 * len(cells) >= most or any(map(_file_lookup.has_suffix, cells))
   }
   best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
   if len({tuple(row.cells[column] for row in rows) for column in best}) > 1:
@@ -167,7 +171,7 @@ def split_of(cell: str, column_name: str) -> str | None:
 
 def _is_one_hot(cells: Sequence[str]) -> bool:
   """Mostly zeros and ones: a few faulty cells must not hide a class."""
-  values = [_sheet.number(cell) for cell in cells if cell]
+  values = [_csv.number(cell) for cell in cells if cell]
   return bool(values) and 4 * sum(v in (0, 1) for v in values) >= 3 * len(values)
 
 
@@ -190,11 +194,13 @@ def _class_columns(
     rest = [column for column in rest if header[column]]  # Not pandas's row numbers.
   elif len(rest) > 1:
     # Tiny ImageNet follows the class with the numbers of a bounding box.
-    rest = [c for c in rest if all(_sheet.number(x) is None for x in cells[c])]
+    rest = [c for c in rest if all(_csv.number(x) is None for x in cells[c])]
   return (rest if len(rest) == 1 else []), False
 
 
-def find(path: pathlib.Path, rows: list[_sheet.Row], lookup: _lookup.Lookup) -> Columns:
+def find(
+  path: pathlib.Path, rows: list[_csv.Row], lookup: _file_lookup.Lookup
+) -> Columns:
   """The layout of a table. Raises `NoLabelsError` if it labels none of the pictures."""
   header = [""] * len(rows[0].cells) if rows else []
   place = _named_header(rows, lookup)
@@ -223,7 +229,7 @@ def find(path: pathlib.Path, rows: list[_sheet.Row], lookup: _lookup.Lookup) -> 
       path,
       "has no column that is clearly the class",
       'Fill in such a column, under the header "label".',
-      doubtful=any(not _OTHER_NAME.fullmatch(_key(header[c])) for c in cells),
+      may_hold_labels=any(not _OTHER_NAME.fullmatch(_key(header[c])) for c in cells),
     )
   if one_hot:  # Spreadsheets may leave zeros blank, even for a whole class.
     last = max(classes)

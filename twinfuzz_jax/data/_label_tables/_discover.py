@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _classes, _columns, _lookup, _scan, _split_names, _table
+from twinfuzz_jax.data import _classes
+from twinfuzz_jax.data._folders import _scan, _split_names
+from twinfuzz_jax.data._label_tables import _columns, _file_lookup, _parse
 
 NONE = "none"  # In place of a table's path: ignore every table.
-_OR_NONE = "To ignore every table, pass --labels=none."
+_OR_NONE = "To ignore every table, pass `labels='none'`."
 _MAX_BYTES = 2**28  # A larger file is read only if it is asked for.
 _MAX_TEXT_BYTES = 2**24
 # A contest's sample submission has the form of labels, with made-up classes.
@@ -31,8 +33,8 @@ def is_named_like_labels(path: pathlib.Path) -> bool:
 
 
 def _read(
-  root: pathlib.Path, path: pathlib.Path, lookup: _lookup.Lookup
-) -> _table.Table:
+  root: pathlib.Path, path: pathlib.Path, lookup: _file_lookup.Lookup
+) -> _parse.Table:
   """Reads a table as being about the pictures nearest to it, or else about any."""
   folder = pathlib.Path(os.path.relpath(path.parent, root)).as_posix()
   folder = "" if folder == "." or folder.startswith("..") else folder
@@ -41,11 +43,11 @@ def _read(
   if split == _split_names.VALIDATION and split not in lookup.splits.values():
     split = _split_names.TRAIN
   try:
-    return _table.read(path, lookup.seen_from(folder, split))
+    return _parse.read(path, lookup.seen_from(folder, split))
   except _columns.NoLabelsError as error:
-    if error.doubtful or not (split and lookup.splits):
+    if error.may_hold_labels or not (split and lookup.splits):
       raise
-    return _table.read(path, lookup.seen_from(folder, None))
+    return _parse.read(path, lookup.seen_from(folder, None))
 
 
 def _why_unread(path: pathlib.Path) -> str | None:
@@ -63,14 +65,17 @@ def warn_unused(reasons: dict[pathlib.Path, str]) -> None:
   if reasons:
     _progress.log.warning(
       "Not using %s. If the labels are there, name that file, saved as CSV, with "
-      "--labels.",
+      "`labels=`.",
       _classes.listed(f"{path} (it {reason})" for path, reason in reasons.items()),
     )
 
 
 def named(
-  root: pathlib.Path, path: pathlib.Path, found: Iterable[str], lookup: _lookup.Lookup
-) -> _table.Table:
+  root: pathlib.Path,
+  path: pathlib.Path,
+  found: Iterable[str],
+  lookup: _file_lookup.Lookup,
+) -> _parse.Table:
   """The table that the user chose."""
   table = _read(root, path, lookup)
   others = [root / name for name in found]
@@ -83,8 +88,8 @@ def named(
 
 
 def discover(
-  root: pathlib.Path, found: Sequence[str], lookup: _lookup.Lookup, needed: bool
-) -> tuple[list[_table.Table], dict[pathlib.Path, str]]:
+  root: pathlib.Path, found: Sequence[str], lookup: _file_lookup.Lookup, needed: bool
+) -> tuple[list[_parse.Table], dict[pathlib.Path, str]]:
   """The tables that label some pictures, and why each other one does not.
 
   Args:
@@ -92,9 +97,9 @@ def discover(
     needed: Whether the folders give no classes. A faulty table is then an error,
       because scores without its labels would look right and be wrong.
   """
-  tables: list[_table.Table] = []
+  tables: list[_parse.Table] = []
   unused: dict[pathlib.Path, str] = {}
-  doubts: list[_errors.InputError] = []
+  unclear: list[_errors.InputError] = []
   for path in (root / name for name in found):
     if reason := _why_unread(path):
       unused[path] = reason
@@ -103,21 +108,23 @@ def discover(
       tables.append(_read(root, path, lookup))
     except _columns.NoLabelsError as error:
       unused[path] = error.reason
-      if error.doubtful or is_named_like_labels(path):
-        doubts.append(error)
+      if error.may_hold_labels or is_named_like_labels(path):
+        unclear.append(error)
     except _errors.InputError as error:
       if needed:
         raise _errors.InputError(
           f"{error} If that file holds no labels, move it away, name another with "
-          "--labels, or pass --labels=none."
+          "`labels=`, or pass `labels='none'`."
         ) from error
       unused[path] = f"cannot be read as labels: {error}"
-  if needed and doubts and not tables:
-    raise _errors.InputError(f"{doubts[0]} {_OR_NONE}") from doubts[0]
+  if needed and unclear and not tables:
+    raise _errors.InputError(f"{unclear[0]} {_OR_NONE}") from unclear[0]
   return tables, unused
 
 
-def from_file_names(root: pathlib.Path, lookup: _lookup.Lookup) -> list[_table.Table]:
+def from_file_names(
+  root: pathlib.Path, lookup: _file_lookup.Lookup
+) -> list[_parse.Table]:
   """Kaggle's Dogs vs. Cats has no table: its training pictures are like cat.0.jpg."""
   files = [f for f, split in lookup.splits.items() if split == _split_names.TRAIN]
   if not lookup.splits and _split_names.mentioned(root.name) == _split_names.TRAIN:
@@ -127,14 +134,14 @@ def from_file_names(root: pathlib.Path, lookup: _lookup.Lookup) -> list[_table.T
     match = _CLASS_IN_NAME.fullmatch(posixpath.basename(file))
     if match is None:
       return []
-    entries[file] = _table.Entry(match[1], str(root / file))
+    entries[file] = _parse.Entry(match[1], str(root / file))
   if len({entry.label for entry in entries.values()}) < 2:
     return []
   note = (
     f"Taking the classes in {root} from file names such as {files[0]}. To use the "
-    "pictures without labels, pass --labels=none."
+    "pictures without labels, pass `labels='none'`."
   )
-  return [_table.Table(root, entries, {}, (), [note])]
+  return [_parse.Table(root, entries, {}, (), [note])]
 
 
 def warn_of_tables_above(root: pathlib.Path) -> None:

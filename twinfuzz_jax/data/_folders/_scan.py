@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _classes, _decode, _readers, _release
+from twinfuzz_jax.data import _classes, _first_release
+from twinfuzz_jax.data._pictures import _decode
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 # Most text files are not tables, so only names like val_annotations.txt count.
@@ -53,6 +54,10 @@ class _Listing(NamedTuple):
   folders: dict[str, str]  # Each one's real path, which has no links in it.
 
 
+def _is_hidden(name: str) -> bool:
+  return name[0] == "." or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
 def may_be_table(name: str) -> bool:
   name = name.lower()
   return name.endswith(TABLE_SUFFIXES) or bool(_NAMED_LIKE_LABELS.fullmatch(name))
@@ -69,7 +74,7 @@ def entries(folder: str | pathlib.Path) -> tuple[list[str], list[str], list[str]
   others: list[str] = []
   with _errors.reading(folder, "Check its permissions."), os.scandir(folder) as scan:
     for entry in scan:
-      if _readers.is_hidden(entry.name):
+      if _is_hidden(entry.name):
         continue
       try:
         plain = entry.is_file() or not os.path.exists(entry)
@@ -144,7 +149,7 @@ def scan(root: pathlib.Path) -> tuple[Folder, list[str]]:
   """The tree of pictures under `root`, and the files that may be label tables."""
   real_root = os.path.realpath(root)
   listings = _list_each_once(real_root)
-  if not _release.is_first():
+  if not _first_release.applies():
     _cut_loops(listings)
   tables: list[str] = []
   unreadable: list[str] = []
@@ -159,14 +164,14 @@ def scan(root: pathlib.Path) -> tuple[Folder, list[str]]:
         f"ones over and over, as at {path}. Remove those links."
       )
     listing, folder = listings[above[-1]], Folder(path, [], {})
-    for name in sorted(listing.files, key=_classes.natural):
+    for name in sorted(listing.files, key=_classes.natural_order):
       if name.lower().endswith(_decode.SUFFIXES):
         folder.files.append(path + name)
       elif name.lower().endswith(_UNREADABLE):
         unreadable.append(path + name)
       elif may_be_table(name):
         tables.append(path + name)
-    for name in sorted(listing.folders, key=_classes.natural):
+    for name in sorted(listing.folders, key=_classes.natural_order):
       if listing.folders[name] not in above:
         child = visit(f"{path}{name}/", (*above, listing.folders[name]))
         if child.files or child.folders:

@@ -1,0 +1,1 @@
+"""Reads a folder of pictures by its splits, domains and classes."""

@@ -1,0 +1,1 @@
+"""Recognises a data set's format, and reads arrays and TFDS folders."""

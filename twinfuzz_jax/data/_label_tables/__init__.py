@@ -1,0 +1,1 @@
+"""Reads the classes of pictures from CSV and TSV tables."""

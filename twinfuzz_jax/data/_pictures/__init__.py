@@ -1,0 +1,1 @@
+"""Decodes and resizes pictures, into a cache."""
