@@ -43,7 +43,7 @@ RESNET = {
 def write_checkpoint(folder, files):
   """A folder with random weights, made without the reference libraries."""
   network, _ = _hub._network(files, folder)
-  network.save(folder, *(_builtin.draw(s, 0) for s in network.builtin.shapes()))
+  network.save(folder, *(_builtin.draw_weights(s, 0) for s in network.builtin.shapes()))
   return folder
 
 
@@ -246,7 +246,7 @@ def test_a_processor_without_scaling_is_folded_into_mean_and_std(vit):
   classifier = _hub.load(vit)
   assert (classifier.mean, classifier.std) == ((0.2,), (1.0,))
   (vit / "preprocessor_config.json").unlink()
-  with pytest.warns(UserWarning, match="--mean"):
+  with pytest.warns(UserWarning, match="`mean=`"):
     assert _hub.load(vit).mean == (0.5,)
 
 

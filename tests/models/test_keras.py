@@ -281,7 +281,7 @@ def test_unusable_inputs_and_outputs_are_explained():
   x, y = keras.Input(SHAPE), keras.Input(SHAPE)
   heads = [L.Dense(4, activation="softmax")(L.Flatten()(x)) for _ in range(2)]
   for model, message in [
-    (small(L.GlobalMaxPool2D(), shape=(None, None, 3)), "--image_size"),
+    (small(L.GlobalMaxPool2D(), shape=(None, None, 3)), "`input_shape="),
     (keras.Model([x, y], x + y), "2 inputs"),
     (keras.Model(x, heads), r"float32\[2,4\], float32\[2,4\]"),
     (small(L.Dense(4)), r"float32\[2,12,12,4\]"),
@@ -326,7 +326,7 @@ def test_model_with_code_asks_for_its_definition(factory, tmp_path):
   name = f"{__name__}:{factory.__name__}"
   classifier = changed(models.load(name, input_shape=SHAPE))
   models.save(classifier, tmp_path)
-  with pytest.raises(_errors.InputError, match=f"--definition={name}"):
+  with pytest.raises(_errors.InputError, match=f"`definition='{name}"):
     models.load(tmp_path)
   assert_close(models.load(tmp_path, definition=name)(IMAGES), classifier(IMAGES))
   back = factory()

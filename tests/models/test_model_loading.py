@@ -1,13 +1,14 @@
 """What `models.load` makes of a name and its settings, and the model folder."""
 
 import json
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 from twinfuzz_jax import _errors, _resize, models
-from twinfuzz_jax.models import _folder
+from twinfuzz_jax.models import _folder, _formats
 
 SHAPE = (4, 4, 3)
 IMAGES = np.random.default_rng(0).random((2, *SHAPE), np.float32)
@@ -66,13 +67,13 @@ def test_settings_are_applied_stored_and_overridden(plugin, tmp_path):
 @pytest.mark.parametrize(
   ("keywords", "message"),
   [
-    ({"mean": [0.5, 0.5]}, "--mean has 2 values.*3 channel"),
-    ({"mean": float("nan")}, "--mean must be finite"),
-    ({"std": 0}, "--std must be positive"),
+    ({"mean": [0.5, 0.5]}, "`mean=` has 2 values.*3 channel"),
+    ({"mean": float("nan")}, "`mean=` must be finite"),
+    ({"std": 0}, "`std=` must be positive"),
     ({"resize": "strech"}, "Did you mean stretch"),
     ({"class_names": ["a", "b"]}, "3 classes, but 2"),
     ({"input_shape": (4, 4)}, "a height, a width and"),
-    ({"input_shape": None}, "--image_size"),
+    ({"input_shape": None}, "`input_shape="),
   ],
 )
 def test_bad_settings(plugin, keywords, message):
@@ -83,7 +84,7 @@ def test_bad_settings(plugin, keywords, message):
 def test_folder_imports_nothing_by_itself(plugin, tmp_path):
   models.save(load(), tmp_path / "m")
   del sys.modules["my_model"]
-  with pytest.raises(_errors.InputError, match="--definition=my_model:build"):
+  with pytest.raises(_errors.InputError, match="`definition='my_model:build'`"):
     models.load(tmp_path / "m")
   assert "my_model" not in sys.modules
   with pytest.raises(_errors.InputError, match=r"another model.*Dense_0/kernel"):
@@ -141,6 +142,30 @@ def test_other_files_get_advice(name, message, tmp_path):
 def test_other_names_get_advice(plugin, name, message):
   with pytest.raises(_errors.InputError, match=message):
     load(name)
+
+
+def test_a_new_format_needs_only_a_row(tmp_path, monkeypatch):
+  def read(path, shape):
+    kernel = np.load(path)
+    return models.wrap(lambda x: x.mean((1, 2)) @ kernel, shape)
+
+  row = _formats.Format("npy", _formats.Files(read, "a kernel (.npy)", (".npy",)))
+  monkeypatch.setattr(_formats, "FORMATS", (row, *_formats.FORMATS))
+  np.save(tmp_path / "m.npy", 2 * np.eye(3, dtype="f"))
+  logits = load(tmp_path / "m.npy")(IMAGES)
+  np.testing.assert_allclose(logits, 2 * IMAGES.mean((1, 2)), atol=1e-6)
+  with pytest.raises(_errors.InputError, match=r"such as .*m\.npy"):
+    load(tmp_path)
+  (tmp_path / "m.xyz").touch()
+  with pytest.raises(_errors.InputError, match=r"a kernel \(\.npy\), a Keras file"):
+    load(tmp_path / "m.xyz")
+
+
+@pytest.mark.slow
+def test_no_framework_is_imported_before_it_is_needed():
+  extras = {"keras", "torch", "h5py", "huggingface_hub", "safetensors"}
+  code = f"import sys, twinfuzz_jax.models; print(*{extras} & sys.modules.keys())"
+  assert not subprocess.check_output([sys.executable, "-c", code]).strip()
 
 
 def test_missing_keras_gets_the_install_line(tmp_path, monkeypatch):

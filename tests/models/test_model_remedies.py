@@ -151,7 +151,7 @@ def test_a_refused_export_loads_when_exported_as_advised(torch):
 def test_safetensors_load_from_a_function():
   save = pytest.importorskip("safetensors.numpy").save_file
   save({"w": ramp((3, 4))}, "m.safetensors")
-  assert "--model=module:function" in refusal(models.load, "m.safetensors")
+  assert "`model='module:function'`" in refusal(models.load, "m.safetensors")
   classifier = plug_in(
     "from safetensors.numpy import load_file\n"
     "def load():\n"
@@ -184,7 +184,7 @@ def test_keras_weights_and_lambdas_load_from_a_function(name):
   )
   assert_close(jax.nn.softmax(classifier(IMAGES)), model(IMAGES))
   models.save(classifier, "saved")
-  definition = re.search(r"--definition=(\S+)", refusal(models.load, "saved"))[1]
+  definition = re.search(r"`definition='(\S+)'`", refusal(models.load, "saved"))[1]
   assert_close(models.load("saved", definition=definition)(IMAGES), classifier(IMAGES))
 
 
@@ -208,8 +208,8 @@ def test_folders_of_keras_lead_to_a_file():
 def test_a_flat_keras_model_names_its_size(given):
   keras = import_keras()
   model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(4)])
-  size = re.search(r"--image_size=(\w+)", refusal(models.wrap, model, given))[1]
-  assert models.wrap(model, [*map(int, size.split("x"))]).input_shape == (8, 8, 1)
+  size = re.search(r"`input_shape=\((.*?)\)`", refusal(models.wrap, model, given))[1]
+  assert models.wrap(model, [*map(int, size.split(","))]).input_shape == (8, 8, 1)
 
 
 def linear(x):
@@ -250,19 +250,21 @@ def test_functions_and_flax_modules_load_as_advised():
 
 def test_the_path_of_a_python_file_leads_to_its_module():
   plug_in("def load():\n  return lambda x: x.mean((1, 2))\n")
-  name = re.search(r"--model=(\S+)\.$", refusal(models.load, "./my_model.py:load"))[1]
+  name = re.search(r"`model='(\S+)'`\.$", refusal(models.load, "./my_model.py:load"))[1]
   assert models.load(name, input_shape=SHAPE).num_classes == 3
 
 
 def test_an_import_gets_new_classes_in_its_own_framework():
   message = refusal(models.with_new_classes, models.wrap(linear, SHAPE), 2)
-  assert "train its last layer" in message and "without --fine_tune" in message
+  assert (
+    "train its last layer" in message and "without `models.with_new_classes`" in message
+  )
   assert models.wrap(lambda x: linear(x)[:, :2], SHAPE).num_classes == 2
 
 
 def test_an_architecture_takes_the_size_that_it_asks_for():
   message = refusal(models.create, "lenet1", (2, 2, 1), 3)
-  side = int(re.search(r"--image_size=(\d+)", message)[1])
+  side = int(re.search(r"`image_size=\((\d+), \1\)`", message)[1])
   assert models.create("lenet1", (side, side, 1), 3).num_classes == 3
 
 

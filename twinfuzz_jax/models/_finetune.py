@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models import _classifier
-from twinfuzz_jax.models._formats.hub import _hub
+from twinfuzz_jax.models import _classifier, _formats
 from twinfuzz_jax.models._zoo import _builtin, _vit
 
 
@@ -40,12 +39,13 @@ def with_new_classes(
       patch size stays, and a ViT's position embedding is resampled.
   """
   source = classifier.network
-  old = source.builtin if isinstance(source, _hub.Hub) else source
+  row = _formats.named(source.format)
+  old = row.builtin(source) if row.builtin else source
   if not isinstance(old, _builtin.Builtin):
     raise _errors.InputError(
       f"Only built-in and hub models can be given new classes, not a {source.format} "
       "model. Replace and train its last layer in its own framework, then name that "
-      "model without --fine_tune."
+      "model without `models.with_new_classes`."
     )
   names = _builtin.names_of(classes)
   shape = old.input_shape if input_shape is None else _builtin.shape_of(input_shape)
@@ -57,7 +57,7 @@ def with_new_classes(
   new = dataclasses.replace(old, input_shape=shape, num_classes=len(names))
   shapes, _ = new.shapes()
   head = {key: shapes[key] for key in ("head/kernel", "head/bias")}
-  params = classifier.params | _builtin.draw(head, seed)
+  params = classifier.params | _builtin.draw_weights(head, seed)
   if "positions" in params and shape != old.input_shape:
     patch = dict(old.settings)["patch"]
     grids = _vit.grid(old.input_shape, patch), _vit.grid(shape, patch)
@@ -68,4 +68,4 @@ def with_new_classes(
       f"{old.input_shape}, not {shape}. Keep that size, or use a ResNet or a ViT."
     )
   changed = classifier.replace(params=params, input_shape=shape, class_names=names)
-  return changed.replace(network=new) if source is old else _hub.synced(changed)
+  return changed.replace(network=new) if source is old else row.sync(changed)

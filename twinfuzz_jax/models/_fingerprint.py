@@ -15,11 +15,11 @@ from twinfuzz_jax.models._jaxpr import _describe_code, _rewrite
 from twinfuzz_jax.models._zoo import _builtin
 
 
-def hashed(description: Any) -> str:
+def hashed(description: object) -> str:
   return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
 
 
-def outline(layers: Sequence[Layer], program: internals.ClosedJaxpr) -> Any:
+def outline(layers: Sequence[Layer], program: internals.ClosedJaxpr) -> list[object]:
   """What a trace shows under any release of JAX: layers' shapes and constant arrays.
 
   The arrays include weights that a plain function loaded from a file. Single numbers
@@ -46,11 +46,7 @@ def _trace(classifier: Classifier) -> internals.ClosedJaxpr:
 def structure(classifier: Classifier) -> str:
   """The same for the same network, whichever JAX, Flax or Keras is installed."""
   network: Any = classifier.network
-  if isinstance(network, _builtin.Builtin):
-    return repr(network)
-  if network.format == "hub":
-    return f"hub {network.builtin!r}"
-  # An import names its own. Any other network is of a class that the user wrote.
+  # Our networks name their own. Any other is of a class that the user wrote.
   known = getattr(network, "structure", None) or getattr(network, "digest", None)
   return known or hashed(
     [_describe_code.describe(network), outline(network.layers, _trace(classifier))]

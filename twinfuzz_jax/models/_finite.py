@@ -7,6 +7,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _jax_internals as internals
+from twinfuzz_jax.models import _formats
 from twinfuzz_jax.models._classifier import Classifier
 from twinfuzz_jax.models._jaxpr import _rewrite
 
@@ -27,11 +28,8 @@ def _may_be_a_mask(name: str, array: np.ndarray, is_trained: bool) -> bool:
 def _refusal(classifier: Classifier, name: str) -> _errors.InputError:
   array = np.asarray((classifier.params | classifier.state)[name])
   layers = [layer.name for layer in classifier.layers if name in layer.weights]
-  where = (
-    f" of the layer {layers[0]}"
-    if classifier.source_format == "keras" and layers
-    else ""
-  )
+  numbered = _formats.named(classifier.source_format).numbers_weights
+  where = f" of the layer {layers[0]}" if numbered and layers else ""
   return _errors.InputError(
     f"The model's weight {name}{where} is NaN or infinite in "
     f"{np.count_nonzero(~np.isfinite(array))} of its {array.size} values. {REMEDY}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib
 import json
 import os
 import pathlib
@@ -14,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _resize
-from twinfuzz_jax.models import _classifier, _fingerprint
-from twinfuzz_jax.models._zoo import _builtin
+from twinfuzz_jax.models import _classifier, _fingerprint, _formats
 
 # Version 2 adds `channel_order`. Only a model that needs it is written as version 2,
 # which the first release refuses instead of feeding the model the wrong colours.
@@ -23,25 +21,8 @@ FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 _REMEDY = "Restore the folder from a copy, or train the model again."
 
-# By `Network.format`: rebuilds a network from what its `save` wrote and returned.
-_RESTORERS: dict[
-  str, Callable[[pathlib.Path, Mapping[str, Any]], _classifier.Network]
-] = {
-  "builtin": _builtin.Builtin.restore,
-  "keras": lambda *args: importer("keras").restore(*args),
-  "torch": lambda *args: importer("torch").restore(*args),
-  "hub": lambda *args: importer("hub").restore(*args),
-}
-
 # Calls the user's `module:function`, for images of the given shape.
 Define = Callable[[tuple[int, ...]], _classifier.Classifier]
-
-
-def importer(source_format: str) -> Any:
-  """The module for a format, imported when first needed."""
-  return importlib.import_module(
-    f"twinfuzz_jax.models._formats.{source_format}._{source_format}"
-  )
 
 
 def _is_ours(folder: pathlib.Path) -> bool:
@@ -70,8 +51,7 @@ def save(
   empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
   if not (empty or _is_ours(path)):
     raise _errors.InputError(f"{path} exists and is not a model. Choose another path.")
-  if classifier.source_format == "hub":
-    classifier = importer("hub").synced(classifier)
+  classifier = _formats.named(classifier.source_format).sync(classifier)
   with _files.atomic(path) as folder:
     folder.mkdir()
     source = classifier.network.save(folder, classifier.params, classifier.state)
@@ -88,12 +68,17 @@ def save(
     if classifier.channel_order != "rgb":
       description |= {"format_version": 2, "channel_order": classifier.channel_order}
     _files.write_json(folder / DESCRIPTION, description)
-    np.savez(folder / "weights.npz", allow_pickle=False, **_flat(classifier))
+    np.savez(folder / "weights.npz", allow_pickle=False, **flat_weights(classifier))
 
 
-def _flat(classifier: _classifier.Classifier) -> dict[str, np.ndarray]:
+def flat_weights(classifier: _classifier.Classifier) -> dict[str, np.ndarray]:
+  """The arrays of `weights.npz`, as "params/NAME" and "state/NAME"."""
   groups = {"params": classifier.params, "state": classifier.state}
-  return {f"{g}/{k}": np.asarray(d[k]) for g, d in groups.items() for k in sorted(d)}
+  return {
+    f"{group}/{name}": np.asarray(arrays[name])
+    for group, arrays in groups.items()
+    for name in sorted(arrays)
+  }
 
 
 def describe(folder: pathlib.Path) -> dict[str, Any]:
@@ -106,23 +91,25 @@ def _network(
 ) -> _classifier.Network:
   source = description["source"]
   if "definition" not in source:
-    if source["format"] not in _RESTORERS:
-      raise _errors.unknown(f"model format in {folder}", source["format"], _RESTORERS)
-    return _RESTORERS[source["format"]](folder, source)
+    restore = _formats.named(source["format"]).restore
+    if restore is None:
+      known = (row.name for row in _formats.FORMATS if row.restore)
+      raise _errors.unknown(f"model format in {folder}", source["format"], known)
+    return restore(folder, source)
   # The stored name is only shown: a folder from a stranger must import nothing.
   if define is None:
     raise _errors.InputError(
       f"{folder} holds the weights of a model that is defined in Python, and code is "
       "never run unless you name it. Give the function that builds the model, as "
-      f"--definition={source['definition'] or 'module:function'} (in Python, "
-      "definition=...)."
+      f"`definition={source['definition'] or 'module:function'!r}`."
     )
   built = define(tuple(description["input_shape"]))
   stored = _files.read_arrays(folder / "weights.npz", _REMEDY)
-  ours, theirs = ({(k, a.shape) for k, a in d.items()} for d in (stored, _flat(built)))
+  ours = {(name, array.shape) for name, array in stored.items()}
+  theirs = {(name, array.shape) for name, array in flat_weights(built).items()}
   if ours != theirs or built.num_classes != len(description["class_names"]):
     raise _errors.InputError(
-      f"--definition builds another model than the one in {folder}: they differ in "
+      f"`definition=` builds another model than the one in {folder}: they differ in "
       f"{min(ours ^ theirs, default=['their classes'])[0]}. The folder was made from "
       f"{source['definition'] or 'a model in memory'}."
     )
@@ -178,6 +165,6 @@ def _with_weights(structure: str, classifier: _classifier.Classifier) -> str:
   if classifier.channel_order != "rgb":
     settings.append(classifier.channel_order)
   digest = hashlib.sha256(json.dumps(settings).encode())
-  for name, array in _flat(classifier).items():
+  for name, array in flat_weights(classifier).items():
     digest.update(name.encode() + array.tobytes())
   return digest.hexdigest()[:16]

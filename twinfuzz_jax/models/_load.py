@@ -5,28 +5,23 @@ import functools
 import inspect
 import os
 import pathlib
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins, _resize
-from twinfuzz_jax.models import _classifier, _finite, _folder, _probe
+from twinfuzz_jax.models import _classifier, _finite, _folder, _formats, _probe
 from twinfuzz_jax.models._classifier import Classifier
-from twinfuzz_jax.models._formats.flax import _flax
-from twinfuzz_jax.models._formats.keras import _keras, _keras_files
-from twinfuzz_jax.models._jaxpr import _traced
+from twinfuzz_jax.models._formats.keras import _keras_files
 from twinfuzz_jax.models._zoo import _builtin
 
-_KERAS = (".keras", ".h5", ".hdf5")
-_TORCH = (".pt2", ".pt", ".pth", ".ckpt", ".tar", ".bin", ".jit", ".torchscript")
 _REFUSED = {
   ".safetensors": "holds weights without the network. Name its folder if a hub "
   "model's config.json is there. Otherwise write a function that builds the model and "
-  "loads these weights, and give --model=module:function.",
+  "loads these weights, and give `model='module:function'`.",
   ".onnx": "is ONNX, which is not supported. Give the model that it was exported "
-  "from: a Keras file, a torch.export file (.pt2), or --model=module:function.",
+  "from: a Keras file, a torch.export file (.pt2), or `model='module:function'`.",
 }
 
 Shape = Sequence[int] | None
@@ -68,7 +63,7 @@ def load(
 
 
 def wrap(
-  model: Any,
+  model: object,
   input_shape: Shape = None,
   *,
   mean: PerChannel = None,
@@ -88,6 +83,12 @@ def wrap(
     resize: See `load`.
     class_names: See `load`.
     channel_order: See `load`.
+
+  Example:
+    >>> def brightness(images):  # [B, H, W, C] to the logits of "dark" and "light".
+    ...   return images.mean((1, 2)) * jnp.array([-1.0, 1.0])
+    >>> models.wrap(brightness, (8, 8, 1), class_names=["dark", "light"]).num_classes
+    2
   """
   classifier = _probe.checked(_adapt(model, _shape(input_shape), None))
   return _with_settings(classifier, mean, std, resize, class_names, channel_order)
@@ -110,43 +111,58 @@ def _open(
   name: str, shape: tuple[int, ...] | None, definition: str | None
 ) -> Classifier:
   path = pathlib.Path(name).expanduser()
-  suffix = path.suffix.lower()
-  if name.startswith("hf:"):
-    return _finite.checked(_folder.importer("hub").load(name.removeprefix("hf:")))
+  for row, files in _stored_formats():
+    if files.prefix and name.startswith(files.prefix):
+      return _checked(row, files.load(name.removeprefix(files.prefix), shape))
   if (path / _folder.DESCRIPTION).exists():
     define = functools.partial(_define, definition) if definition else None
     return _finite.checked(_folder.load(path, define))
-  if (path / "config.json").exists() and not (path / "model.weights.h5").exists():
-    return _finite.checked(_folder.importer("hub").load(str(path)))
-  _refuse_python_file(name, "--model")
-  if path.is_dir():
-    raise _not_a_model(path)
+  _refuse_python_file(name, "model")
   if not path.exists():
     if _plugins.is_reference(name):
       return _probe.checked(_define(name, shape))
-    if suffix or len(path.parts) > 1:
-      raise _errors.InputError(
-        f"{path} does not exist. Check the path; a model on the hub is named hf:NAME."
-      )
-    if name in _builtin.ARCHITECTURES:
-      raise _errors.InputError(
-        f"{name} is an architecture, without weights. Train it first, with `twinfuzz "
-        "train` or from models.create, and name the trained model."
-      )
-    others = ["the path of a trained model", "hf:NAME", "module:function"]
-    raise _errors.unknown("model", name, [*_builtin.ARCHITECTURES, *others])
-  if suffix in _KERAS:
-    return _probe.checked(_keras.load(path, shape))
-  if suffix in _TORCH:
-    return _probe.checked(_folder.importer("torch").load(path, shape))
-  otherwise = (
-    "is not a kind of model that can be opened. Give a model folder, a Keras file "
-    "(.keras, .h5), a torch.export file (.pt2), hf:NAME or module:function."
+    raise _not_found(name, path)
+  for row, files in _stored_formats():
+    suffixes = files.suffixes + files.other_suffixes
+    if files.is_folder(path) if path.is_dir() else path.suffix.lower() in suffixes:
+      return _checked(row, files.load(str(path), shape))
+  raise _not_a_model_folder(path) if path.is_dir() else _not_a_model_file(path)
+
+
+def _stored_formats() -> list[tuple[_formats.Format, _formats.Files]]:
+  return [(row, row.files) for row in _formats.FORMATS if row.files]
+
+
+def _checked(row: _formats.Format, classifier: Classifier) -> Classifier:
+  """A built-in architecture needs no trial run, which would have to compile it."""
+  return _finite.checked(classifier) if row.builtin else _probe.checked(classifier)
+
+
+def _not_found(name: str, path: pathlib.Path) -> _errors.InputError:
+  if path.suffix or len(path.parts) > 1:
+    return _errors.InputError(
+      f"{path} does not exist. Check the path; a model on the hub is named hf:NAME."
+    )
+  if name in _builtin.ARCHITECTURES:
+    return _errors.InputError(
+      f"{name} is an architecture, without weights. Train it first, with `twinfuzz "
+      "train` or from models.create, and name the trained model."
+    )
+  others = ["the path of a trained model", "hf:NAME", "module:function"]
+  return _errors.unknown("model", name, [*_builtin.ARCHITECTURES, *others])
+
+
+def _not_a_model_file(path: pathlib.Path) -> _errors.InputError:
+  if reason := _REFUSED.get(path.suffix.lower()):
+    return _errors.InputError(f"{path} {reason}")
+  kinds = ", ".join(files.description for _, files in _stored_formats())
+  return _errors.InputError(
+    f"{path} is not a kind of model that can be opened. Give a model folder, {kinds} "
+    "or module:function."
   )
-  raise _errors.InputError(f"{path} {_REFUSED.get(suffix, otherwise)}")
 
 
-def _not_a_model(folder: pathlib.Path) -> _errors.InputError:
+def _not_a_model_folder(folder: pathlib.Path) -> _errors.InputError:
   if (folder / "saved_model.pb").exists():
     return _errors.InputError(
       f"{folder} is a TensorFlow SavedModel, which is not supported. If Keras 2 wrote "
@@ -159,10 +175,11 @@ def _not_a_model(folder: pathlib.Path) -> _errors.InputError:
       f"{folder} is an unzipped Keras model. If you trust it, run "
       f'keras.saving.load_model({str(folder)!r}).save("model.keras") and name that.'
     )
+  suffixes = [suffix for _, files in _stored_formats() for suffix in files.suffixes]
   inside = [
     *sorted(p.parent for p in folder.glob(f"models/*/{_folder.DESCRIPTION}")),
     *sorted(p.parent for p in folder.glob(f"*/{_folder.DESCRIPTION}")),
-    *sorted(p for p in folder.glob("*") if p.suffix in (*_KERAS, ".pt2")),
+    *sorted(p for p in folder.glob("*") if p.suffix in suffixes),
   ]
   return _errors.InputError(
     f"{folder} is not a model folder: it has no {_folder.DESCRIPTION}. Name one model, "
@@ -170,22 +187,23 @@ def _not_a_model(folder: pathlib.Path) -> _errors.InputError:
   )
 
 
-def _refuse_python_file(name: str, flag: str) -> None:
+def _refuse_python_file(name: str, keyword: str) -> None:
   """Code is named by its module, though users often try its path."""
   file, _, function = name.partition(":")
   path = pathlib.Path(file).expanduser()
   if path.suffix == ".py" and path.is_file():
     raise _errors.InputError(
-      f"{flag} takes module:function, not the path {file}. Run in {path.parent} or "
-      f"put it on PYTHONPATH, and give {flag}={path.stem}:{function or 'FUNCTION'}."
+      f"`{keyword}=` takes module:function, not the path {file}. Run in {path.parent} "
+      "or put it on PYTHONPATH, and give "
+      f"`{keyword}='{path.stem}:{function or 'FUNCTION'}'`."
     )
 
 
 def _define(reference: str, shape: tuple[int, ...] | None) -> Classifier:
   """Calls the user's `module:function`."""
-  _refuse_python_file(reference, "--definition")
+  _refuse_python_file(reference, "definition")
   if not _plugins.is_reference(reference):
-    raise _errors.InputError(f"--definition takes module:function, not {reference!r}.")
+    raise _errors.InputError(f"`definition=` takes module:function, not {reference!r}.")
   with _keras_files.jax_backend():  # In case it imports Keras.
     factory = _plugins.resolve(reference)
     try:
@@ -199,36 +217,33 @@ def _define(reference: str, shape: tuple[int, ...] | None) -> Classifier:
   return _adapt(model, shape, reference)
 
 
-def _is_instance(model: Any, module: str, name: str) -> bool:
-  """Imports nothing: whoever made such a model has imported its framework."""
-  return isinstance(model, getattr(sys.modules.get(module), name, ()))
-
-
-def _adapt(model: Any, shape: tuple[int, ...] | None, origin: str | None) -> Classifier:
+def _adapt(
+  model: object, shape: tuple[int, ...] | None, definition: str | None
+) -> Classifier:
   if isinstance(model, Classifier):
     return model
-  if _is_instance(model, "keras", "Model"):
-    return _keras.from_model(model, shape, origin)
-  if shape is None:
+  adapters = (row.objects for row in _formats.FORMATS if row.objects)
+  adapter = next(adapter for adapter in adapters if adapter.is_model(model))
+  if shape is None and adapter.needs_shape:
     raise _errors.InputError(
       "The model does not say what size of image it takes. Give "
-      "--image_size=HEIGHTxWIDTHxCHANNELS, or in Python input_shape."
+      "`input_shape=(HEIGHT, WIDTH, CHANNELS)`."
     )
-  if _is_instance(model, "torch.nn", "Module"):
-    return _folder.importer("torch").from_module(model, shape)
-  return _traced.classifier(_flax.source(model, origin), shape)
+  return adapter.wrap(model, shape, definition)
 
 
-def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:
+def _per_channel(
+  name: str, given: float | Sequence[float], channels: int
+) -> tuple[float, ...]:
   values = np.asarray(given, float).ravel()
   if len(values) not in (1, channels):
     raise _errors.InputError(
-      f"--{name} has {len(values)} values, but the model's images have {channels} "
+      f"`{name}=` has {len(values)} values, but the model's images have {channels} "
       "channel(s). Give one value, or one per channel."
     )
   if not np.isfinite(values).all() or (name == "std" and values.min() <= 0):
     kind = "positive" if name == "std" else "finite"
-    raise _errors.InputError(f"--{name} must be {kind}, not {values.tolist()}.")
+    raise _errors.InputError(f"`{name}=` must be {kind}, not {values.tolist()}.")
   return tuple(values.tolist())
 
 

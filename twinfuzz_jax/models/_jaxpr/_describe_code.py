@@ -57,7 +57,7 @@ def defaults(kind: type) -> dict[str, Any]:
 def describe(value: Any) -> Any:
   """Plain data, fit for JSON, that changes when the value's behaviour may have."""
   # The objects are kept, since Python gives the id of a freed object to another.
-  seen: dict[int, tuple[int, Any]] = {}
+  visited: dict[int, tuple[int, Any]] = {}
 
   def visit(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
@@ -69,9 +69,9 @@ def describe(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
       return None if value.dtype == object else array_hash(value)
     if not isinstance(value, tuple):  # Python shares equal tuples as it sees fit.
-      if id(value) in seen:
-        return f"as {seen[id(value)][0]}"
-      seen[id(value)] = len(seen), value
+      if id(value) in visited:
+        return f"as {visited[id(value)][0]}"
+      visited[id(value)] = len(visited), value
     return [visit(part, depth + 1) for part in _parts(value)]
 
   return visit(value, 0)

@@ -1,6 +1,7 @@
 """Finds convolution, ReLU and 2x2 max pooling in an import, for the fused kernel.
 
-Only the block's result is replaced. Its steps remain, and cost nothing unless read.
+Only the block's result is replaced. Its separate steps stay in the trace, and XLA drops
+them unless their activations are read.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from twinfuzz_jax import kernels
 from twinfuzz_jax._runtime import _jax_internals as internals
 
-_MAX_WEIGHTS = 2**15  # Past the cache, the kernel's sparse derivatives are the slower.
+_MAX_WEIGHTS = 2**15  # With more, they leave the cache and the fused kernel is slower.
 _CHANNELS_LAST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 _PLAIN_CONV = {
   **dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), (1, 1)),
@@ -44,7 +45,7 @@ def block(
 
 
 def _is(
-  equation: internals.Equation | None, name: str, params: Mapping[str, Any]
+  equation: internals.Equation | None, name: str, params: Mapping[str, object]
 ) -> bool:
   return (
     equation is not None
@@ -55,7 +56,7 @@ def _is(
 
 def of_equation(
   last: internals.Equation,
-  makers: Mapping[Any, internals.Equation],
+  makers: Mapping[internals.Var, internals.Equation],
   read: Callable[[Any], Any],
 ) -> jax.Array | None:
   """The result of `last`, if it ends such a block. ReLU may come after the pooling."""
@@ -65,7 +66,7 @@ def of_equation(
     return makers.get(atom) if isinstance(atom, internals.Var) else None
 
   pair = (last, before(last))
-  pools = any(_is(each, "reduce_window_max", _HALVING) for each in pair)
+  pools = any(_is(step, "reduce_window_max", _HALVING) for step in pair)
   if not (pools and any(map(internals.is_relu, pair))):
     return None
   conv, bias = before(pair[1]), None

@@ -23,16 +23,16 @@ def _conv(
   x: jax.Array,
   kernel: jax.Array,
   *,
-  window_strides: Any,
-  padding: Any,
-  lhs_dilation: Any,
-  rhs_dilation: Any,
+  window_strides: Sequence[int],
+  padding: Sequence[tuple[int, int]],
+  lhs_dilation: Sequence[int],
+  rhs_dilation: Sequence[int],
   dimension_numbers: jax.lax.ConvDimensionNumbers,
   feature_group_count: int,
   batch_group_count: int,
-  precision: Any,
-  preferred_element_type: Any,
-  **_: Any,
+  precision: tuple[jax.lax.Precision, ...] | None,
+  preferred_element_type: np.dtype | None,
+  **_: object,
 ) -> jax.Array | None:
   ordinary = x.ndim == 4 and set(lhs_dilation) == {1} and batch_group_count == 1
   if not (ordinary and x.dtype == kernel.dtype == (preferred_element_type or x.dtype)):
@@ -46,9 +46,9 @@ def _conv(
     y = kernels.grouped_conv(
       jnp.transpose(x, (n, h, w, c)),
       jnp.transpose(kernel, (*window, i, o)),
-      strides=tuple(window_strides),
+      strides=(window_strides[0], window_strides[1]),
       padding=tuple(padding),
-      dilation=tuple(rhs_dilation),
+      dilation=(rhs_dilation[0], rhs_dilation[1]),
       groups=feature_group_count,
     )
   return jnp.moveaxis(y, (0, 1, 2, 3), (on, oh, ow, oc))
@@ -58,11 +58,11 @@ def _pool(
   pool: Callable[..., jax.Array],
   x: jax.Array,
   *,
-  window_dimensions: Any,
-  window_strides: Any,
-  padding: Any,
-  base_dilation: Any,
-  window_dilation: Any,
+  window_dimensions: Sequence[int],
+  window_strides: Sequence[int],
+  padding: Sequence[tuple[int, int]],
+  base_dilation: Sequence[int],
+  window_dilation: Sequence[int],
 ) -> jax.Array | None:
   if x.ndim != 4 or {*base_dilation, *window_dilation} != {1} or np.min(padding) < 0:
     return None

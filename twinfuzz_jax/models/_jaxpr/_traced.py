@@ -37,8 +37,9 @@ class Source(Protocol):
   origin: str  # Tells apart models that compute alike but are saved differently.
   definition: str | None  # The `module:function` whose code a saved copy needs.
   has_code: bool  # Whether any of the user's own code runs in it.
+  traces_alike: bool  # Whether two traces that differ show a side effect.
 
-  def description(self) -> Any:
+  def description(self) -> object:
     """Its structure as JSON, in terms that an upgrade of a library leaves alone."""
 
   def weights(self) -> tuple[Arrays, Arrays]:
@@ -83,7 +84,9 @@ def _trace(
   """A jaxpr without nested `jit`s, its result's structure, and the source's layers."""
   layers: list[Layer] = []
 
-  def run(params: Arrays, state: Arrays, images: jax.Array, key: Any) -> Any:
+  def run(
+    params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
+  ) -> Any:
     output, state, records = source.run(params, state, images, key)
     layers.extend(layer for layer, _ in records)
     return _only_array(output, len(images)), state, [value for _, value in records]
@@ -92,7 +95,7 @@ def _trace(
   return closed, jax.tree.structure(shapes), layers
 
 
-def _only_array(output: Any, batch: int) -> jax.Array:
+def _only_array(output: object, batch: int) -> jax.Array:
   leaves = jax.tree.leaves(output)
   one_matrix = len(leaves) == 1 and jnp.shape(leaves[0])[:-1] == (batch,)
   if one_matrix and jnp.issubdtype(leaves[0].dtype, jnp.floating):
@@ -197,7 +200,11 @@ def _unit_axis(equation: internals.Equation) -> int:
 
 
 def _run(
-  source: Source, params: Arrays, state: Arrays, images: jax.Array, key: Any
+  source: Source,
+  params: Arrays,
+  state: Arrays,
+  images: jax.Array,
+  key: jax.Array | None,
 ) -> tuple[Outputs, tuple[Layer, ...], internals.ClosedJaxpr]:
   closed, structure, layers = _trace(source, params, state, images, key)
   jaxpr = closed.jaxpr
@@ -231,21 +238,22 @@ def classifier(source: Source, input_shape: Sequence[int]) -> _classifier.Classi
   params, state = source.weights()
   description = source.description()  # Before a call can leave anything in the model.
   images = jax.ShapeDtypeStruct((2, *input_shape), jnp.float32)
-  seen: list[Any] = []
+  traces: list[tuple[tuple[Layer, ...], internals.ClosedJaxpr]] = []
+
+  def trace(params: Arrays, state: Arrays, images: jax.Array) -> None:
+    traces.append(_run(source, params, state, images, None)[1:])
 
   # The digest must not depend on the precision that the caller has set.
   with jax.default_matmul_precision("highest"):
     try:
-      jax.eval_shape(
-        lambda *args: seen.extend(_run(source, *args)[1:]), params, state, images, None
-      )
+      jax.eval_shape(trace, params, state, images)
     except _errors.InputError:
       raise
     except Exception as error:
       raise _misfit(source, tuple(input_shape), error) from error
-    layers, inference = seen
+    layers, inference = traces[0]
     jaxprs = [inference]
-    if source.format != "keras":  # Keras draws its numbers inside the trace.
+    if source.traces_alike:
       again = _trace(source, params, state, images, None)[0]
       if _rewrite.digest(again) != _rewrite.digest(inference):
         _progress.log.warning(
@@ -289,6 +297,6 @@ def _misfit(
   cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
   return _errors.InputError(
     f"The model fails on a batch of images of shape {shape} (height, width, channels), "
-    f"with {cause}. Check the data and --image_size=HEIGHTxWIDTHxCHANNELS, and that "
-    "jax.jit can trace it."
+    f"with {cause}. Check the data and `input_shape=(HEIGHT, WIDTH, CHANNELS)`, and "
+    "that jax.jit can trace it."
   )

@@ -16,7 +16,7 @@ def check_size(model: str, input_shape: tuple[int, ...], least: int) -> None:
   if min(height, width) < least:
     raise _errors.InputError(
       f"{model} needs images of {least}x{least} pixels or more, not {height}x{width}. "
-      f"Give --image_size={least}, or choose another architecture."
+      f"Give `image_size=({least}, {least})`, or choose another architecture."
     )
 
 

@@ -53,17 +53,19 @@ def _settings(architecture: str, side: int) -> Settings:
   return (("small", side < least),)
 
 
-def _name(path: Sequence[Any]) -> str:
+def _name(path: Sequence[object]) -> str:
   return "/".join(map(str, path))
 
 
-def arrays(module: nnx.Module | nnx.State, which: Any) -> dict[str, Any]:
+def nnx_arrays(
+  module: nnx.Module | nnx.State, which: nnx.filterlib.Filter
+) -> dict[str, Any]:
   variables = nnx.to_flat_state(nnx.state(module, which))
   return {_name(path): variable.get_value() for path, variable in variables}
 
 
-def filled(graph: Any, blank: Any, values: Arrays) -> Any:
-  """The module of a split one that was only traced, with these arrays."""
+def nnx_filled(graph: nnx.GraphDef, blank: nnx.State, values: Arrays) -> Any:
+  """Builds a module from its graph, the shapes of its state, and these arrays."""
   state = nnx.map_state(lambda path, v: v.replace(values[_name(path)]), blank)
   return nnx.merge(graph, state, copy=True)
 
@@ -95,17 +97,21 @@ class Builtin:
   def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
     """Fresh `params` and `state`."""
     module = self._module(key)
-    return arrays(module, nnx.Param), arrays(module, nnx.Not(nnx.Param))
+    return nnx_arrays(module, nnx.Param), nnx_arrays(module, nnx.Not(nnx.Param))
 
   def shapes(self) -> tuple[Shapes, Shapes]:
     """Those of `params` and `state`."""
     _, blank = _structure(self)
-    return arrays(blank, nnx.Param), arrays(blank, nnx.Not(nnx.Param))
+    return nnx_arrays(blank, nnx.Param), nnx_arrays(blank, nnx.Not(nnx.Param))
 
   def apply(
     self, params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
   ) -> _classifier.Outputs:
     return self._run(params, state, images, key)[0]
+
+  @property
+  def structure(self) -> str:
+    return repr(self)
 
   @property
   def layers(self) -> tuple[Layer, ...]:
@@ -118,7 +124,7 @@ class Builtin:
   def _run(
     self, params: Arrays, state: Arrays, images: jax.Array, key: jax.Array | None
   ) -> tuple[_classifier.Outputs, tuple[Layer, ...]]:
-    module = filled(*_structure(self), params | state)
+    module = nnx_filled(*_structure(self), params | state)
     run = _blocks.Pass(key)
     logits = module(images, run)
 
@@ -130,12 +136,12 @@ class Builtin:
       weights = tuple(k for k in keys if k in params)
       layers.append(Layer(name, kind, value.shape[1:], weights))
       activations[name] = value
-    state = arrays(module, nnx.Not(nnx.Param))
+    state = nnx_arrays(module, nnx.Not(nnx.Param))
     return _classifier.Outputs(logits, state, activations), tuple(layers)
 
 
 @functools.cache
-def _structure(network: Builtin) -> tuple[Any, Any]:
+def _structure(network: Builtin) -> tuple[nnx.GraphDef, nnx.State]:
   return nnx.split(nnx.eval_shape(lambda: network._module(jax.random.key(0))))
 
 
@@ -151,11 +157,11 @@ def _layers(network: Builtin) -> tuple[Layer, ...]:
   return tuple(found)
 
 
-def draw(shapes: Shapes, seed: int) -> Arrays:
+def draw_weights(shapes: Shapes, seed: int) -> Arrays:
   """Fresh weights from NumPy, which spares compiling a sampler for each layer."""
   generator = np.random.default_rng(seed % 2**64)
 
-  def one(name: str, shape: tuple[int, ...]) -> np.ndarray:
+  def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
     leaf = name.rpartition("/")[2]
     if leaf in ("bias", "mean", "scale", "var"):
       return np.full(shape, leaf in ("scale", "var"), np.float32)
@@ -164,7 +170,7 @@ def draw(shapes: Shapes, seed: int) -> Arrays:
     std = math.sqrt(gain / math.prod(shape[:-1])) if leaf == "kernel" else 0.02
     return std * generator.standard_normal(shape, np.float32)
 
-  return {k: jax.device_put(one(k, shapes[k].shape)) for k in sorted(shapes)}
+  return {k: jax.device_put(draw(k, shapes[k].shape)) for k in sorted(shapes)}
 
 
 def names_of(classes: int | Sequence[str]) -> tuple[str, ...]:
@@ -202,6 +208,10 @@ def create(
     input_shape: Height, width and channels.
     classes: Their names, or their number.
     seed: Draws the weights.
+
+  Example:
+    >>> models.create("lenet1", (28, 28, 1), 10).layers[-1].shape
+    (10,)
   """
   names, shape = names_of(classes), shape_of(input_shape)
   settings = _settings(architecture, min(shape[:2]))
@@ -210,7 +220,7 @@ def create(
     # This generator compiles many times faster than the default one.
     params, state = _init(network, jax.random.key(seed, impl="rbg"))
   else:
-    params, state = (draw(shapes, seed) for shapes in network.shapes())
+    params, state = (draw_weights(shapes, seed) for shapes in network.shapes())
   return _classifier.Classifier(params, state, network, network.input_shape, names)
 
 

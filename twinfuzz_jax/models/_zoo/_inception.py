@@ -109,7 +109,7 @@ class Chain(nnx.Module):
       elif isinstance(step, Pool):
         x = run.record("pool", step(x))
       else:
-        x = run.record("merge", jnp.concatenate([each(x, run) for each in step], -1))
+        x = run.record("merge", jnp.concatenate([path(x, run) for path in step], -1))
     return x
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import linen, nnx, serialization
 
 from twinfuzz_jax import _errors, _plugins
-from twinfuzz_jax.models._classifier import Arrays
+from twinfuzz_jax.models._classifier import Arrays, Classifier
 from twinfuzz_jax.models._jaxpr import _describe_code, _traced
 
 # The usual names of a module's switch, with the value that means training.
@@ -24,11 +24,11 @@ _SWITCHES = {
 }
 
 
-def _switches(names: Any, training: bool) -> dict[str, Any]:
+def _switches(names: Container[str], training: bool) -> dict[str, Any]:
   return {name: on == training for name, on in _SWITCHES.items() if name in names}
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
   return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
 
 
@@ -45,13 +45,14 @@ class _Function:
 
   format = "jax"
   has_code = True
+  traces_alike = True
 
   def __init__(self, model: Any, definition: str | None) -> None:
     self.model = model
     self.definition = definition
     self.origin = _plugins.fingerprint(definition) if definition else "live"
 
-  def description(self) -> Any:
+  def description(self) -> object:
     return _describe_code.describe(self.model)
 
   def weights(self) -> tuple[Arrays, Arrays]:
@@ -141,7 +142,7 @@ class _Linen(_Function):
     return _filled(self.tree, arrays)
 
 
-def source(model: Any, definition: str | None) -> _traced.Source:
+def _source(model: object, definition: str | None) -> _traced.Source:
   """Adapts an NNX module, a Linen module with its variables, or a function."""
   match model:
     case nnx.Module():
@@ -161,3 +162,9 @@ def source(model: Any, definition: str | None) -> _traced.Source:
     "NNX module, a pair (Linen module, variables), a function of a batch of images, a "
     "Keras model or a torch.nn.Module."
   )
+
+
+def from_model(
+  model: object, input_shape: tuple[int, ...], definition: str | None
+) -> Classifier:
+  return _traced.classifier(_source(model, definition), input_shape)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import types
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +32,7 @@ _REQUIREMENTS = ("huggingface_hub", "safetensors")
 _AXES = {2: (1, 0), 4: (2, 3, 1, 0)}
 
 
-def _safetensors(module: str = "safetensors") -> Any:
+def _safetensors(module: str = "safetensors") -> types.ModuleType:
   return _plugins.optional(module, "A hub model", *_REQUIREMENTS)
 
 
@@ -43,6 +44,10 @@ class Hub:
   files: str = dataclasses.field(repr=False)  # As JSON, which can be hashed.
 
   format = "hub"
+
+  @property
+  def structure(self) -> str:
+    return f"hub {self.builtin!r}"
 
   @property
   def layers(self) -> tuple[_classifier.Layer, ...]:
@@ -122,8 +127,13 @@ def _read_files(folder: pathlib.Path) -> Files:
   return {name: _read_object(folder / name) for name in names}
 
 
+def is_checkpoint(folder: pathlib.Path) -> bool:
+  """An unzipped Keras model has a config.json too."""
+  return (folder / CONFIG).exists() and not (folder / "model.weights.h5").exists()
+
+
 def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Hub:
-  _safetensors()  # Its absence should not first show when a training run saves.
+  _safetensors()  # Report a missing package now, and not after training, when saving.
   return _network(_read_files(folder), folder)[0]
 
 
@@ -235,7 +245,7 @@ def load(name_or_folder: str | os.PathLike[str]) -> _classifier.Classifier:
   if "model_type" in config and PREPROCESSOR not in files:
     warnings.warn(
       f"{name} has no {PREPROCESSOR}, so the mean and std are taken to be 0.5. If "
-      "they differ, give --mean and --std.",
+      "they differ, give `mean=` and `std=`.",
       stacklevel=2,
     )
   # timm tags what it trained on ImageNet-1k, but a new head keeps the old tag.

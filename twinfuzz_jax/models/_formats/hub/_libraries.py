@@ -44,7 +44,7 @@ def unsupported(what: str) -> _errors.InputError:
     f"Hub models load if they are timm's resnet18 or resnet50, or transformers' "
     f"ViTForImageClassification, but this one {what}. Load it in PyTorch, with "
     "timm.create_model or AutoModelForImageClassification.from_pretrained, and export "
-    f"it:{_advice.EXPORT_LINES}\nThen name model.pt2, with its --mean and --std."
+    f"it:{_advice.EXPORT_LINES}\nThen name model.pt2, with its `mean=` and `std=`."
   )
 
 
@@ -52,8 +52,8 @@ def _headless(what: str) -> _errors.InputError:
   """An export of such a model would give features, not a score for each class."""
   return _errors.InputError(
     f"This hub model {what}, so it has no classifier head. Name a checkpoint that was "
-    "trained to classify, such as hf:timm/resnet18.a1_in1k; --fine_tune gives it your "
-    "own classes."
+    "trained to classify, such as hf:timm/resnet18.a1_in1k; "
+    "`models.with_new_classes` gives it your own classes."
   )
 
 

@@ -37,13 +37,14 @@ def _kind(layer: Any) -> str | None:
   return next(kind for pattern, kind in _KINDS.items() if re.search(pattern, name))
 
 
-def _size_for(own: tuple[Any, ...]) -> str:
-  """The `--image_size` to suggest. Without channels, pictures would be given three."""
-  for channels in (1, 3) if len(own) == 1 and own[0] else ():
-    side = math.isqrt(own[0] // channels)
-    if side * side * channels == own[0]:
-      return f"{side}x{side}x{channels}"
-  return "HEIGHTxWIDTHxCHANNELS"
+def _size_for(own: tuple[int | None, ...]) -> str:
+  """The `input_shape` to suggest. Without channels, pictures would be given three."""
+  if len(own) == 1 and own[0]:  # Flattened images, perhaps square ones.
+    for channels in (1, 3):
+      side = math.isqrt(own[0] // channels)
+      if side * side * channels == own[0]:
+        return str((side, side, channels))
+  return "(HEIGHT, WIDTH, CHANNELS)"
 
 
 def _image_layout(
@@ -70,13 +71,13 @@ def _image_layout(
     raise _errors.InputError(
       f"The Keras model takes inputs of shape {own}, which images of shape "
       f"{hint or '(height, width, channels)'} do not fit. Give "
-      f"--image_size={_size_for(own)}."
+      f"`input_shape={_size_for(own)}`."
     )
   if None in shape:
     if hint is None:
       raise _errors.InputError(
         f"The Keras model's input, {own}, does not fix the size of its images. Give "
-        f"--image_size={_size_for(own)}, or in Python input_shape."
+        f"`input_shape={_size_for(own)}`."
       )
     shape = tuple(fixed or given for fixed, given in zip(shape, hint, strict=True))
   return shape, convert
@@ -84,6 +85,7 @@ def _image_layout(
 
 class _Keras:
   format = "keras"
+  traces_alike = False  # Keras draws its random numbers inside the trace.
 
   def __init__(
     self, model: Any, hint: Shape | None, h5: bytes | None, stored: Mapping[str, Any]
@@ -102,7 +104,7 @@ class _Keras:
     }
     self.trainable = {id(v) for v in model.trainable_weights}
 
-  def description(self) -> Any:
+  def description(self) -> object:
     return _describe_keras.describe(self.model, self.keras)
 
   def weights(self) -> tuple[Arrays, Arrays]:
@@ -209,9 +211,9 @@ class _Keras:
     return {**self.stored, "input_shape": self.shape}
 
 
-def load(path: pathlib.Path, input_shape: Shape | None) -> _classifier.Classifier:
+def load(path: str | pathlib.Path, input_shape: Shape | None) -> _classifier.Classifier:
   """Opens a `.keras` file, or an `.h5` file of Keras 2 or 3."""
-  model, h5 = _keras_files.read(path)
+  model, h5 = _keras_files.read(pathlib.Path(path))
   source = _Keras(model, input_shape, h5, {"file": "model.h5" if h5 else "model.keras"})
   return _traced.classifier(source, source.shape)
 

@@ -20,7 +20,7 @@ from twinfuzz_jax.models._formats.keras import _keras_2
 _CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer"}
 _REMEDY = (
   "Write a function that builds the model in Keras 3, without TensorFlow calls, and "
-  "calls its load_weights on this file; then give --model=module:function."
+  "calls its load_weights on this file; then give `model='module:function'`."
 )
 
 

@@ -65,8 +65,9 @@ def not_exported(path: pathlib.Path) -> _errors.InputError:
   if any(op == "GLOBAL" and text.startswith("__torch__") for op, text in listing):
     return _errors.InputError(
       f"{path} is TorchScript, which is code, and code is never run from a file. If "
-      "you trust it, put these lines in my_model.py, and give --model=my_model:load "
-      "with --image_size=HEIGHTxWIDTHxCHANNELS:\n\n  import torch\n\n  def load():\n"
+      "you trust it, put these lines in my_model.py, and give `model='my_model:load'` "
+      "with `input_shape=(HEIGHT, WIDTH, CHANNELS)`:\n\n  import torch\n\n"
+      "  def load():\n"
       f"    return torch.jit.load({str(path)!r}, map_location='cpu')\n"
     )
   lines = "\n  ".join(_loading_lines(path, listing))

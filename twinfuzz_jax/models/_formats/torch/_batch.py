@@ -44,7 +44,7 @@ def for_one_image(
         try:
           step(node, values)
         except _FAILURES as error:
-          remedy = "Check --image_size, or replace that layer."
+          remedy = "Check `input_shape=`, or replace that layer."
           if str(error) == _MIXES and graph.sizes[0] > 1:
             remedy = "Export the model with one image as its example."
           raise _errors.InputError(
@@ -98,7 +98,7 @@ class _Shrink:
 
   def _axis(self, name: str, values: Mapping[str, Any]) -> int | None:
     """The axis of a value that has shrunk with the batch."""
-    shapes = (getattr(each[name], "shape", ()) for each in (self.exported, values))
+    shapes = (getattr(trace[name], "shape", ()) for trace in (self.exported, values))
     for axis, (before, now) in enumerate(zip(*shapes, strict=True)):
       if before == now * self.batch:
         return axis

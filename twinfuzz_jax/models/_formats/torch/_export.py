@@ -37,8 +37,8 @@ def archive(module: Any, input_shape: Sequence[int], *, decompose: bool) -> io.B
     raise _errors.InputError(
       f"torch.export cannot trace {type(module).__name__} on images of shape "
       f"{tuple(input_shape)}: {str(error).strip().partition(chr(10))[0]} Check that "
-      "the model takes this shape (--image_size=HEIGHTxWIDTHxCHANNELS), and that its "
-      "forward does not branch on pixel values."
+      "the model takes this shape, `input_shape=(HEIGHT, WIDTH, CHANNELS)`, and "
+      "that its forward does not branch on pixel values."
     ) from error
   return file
 

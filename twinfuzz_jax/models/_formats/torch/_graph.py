@@ -157,7 +157,7 @@ def _value(argument: Mapping[str, Any]) -> Any:
   if kind in ("sym_int", "sym_float", "sym_bool", "optional_tensor"):
     return _value(value)
   if kind in ("sym_ints", "sym_floats", "optional_tensors"):
-    return [_value(each) for each in value]
+    return [_value(item) for item in value]
   if kind == "scalar_type" and value in _archive.DTYPES:
     return _archive.working_dtype(_archive.DTYPES[value][0])
   if kind == "float":
@@ -177,13 +177,13 @@ def _nodes(
   for item in body["nodes"]:
     target = item["target"].removeprefix("torch.ops.")
     outputs = tuple(map(rename, _names(item["outputs"])))
-    given = [_value(each["arg"]) for each in item["inputs"]]
+    given = [_value(entry["arg"]) for entry in item["inputs"]]
     given = _substitute(given, lambda value: Ref(rename(value)))
     if target == "higher_order.wrap_with_set_grad_enabled":
       block = item["inputs"][1]["arg"]["as_graph"]
       yield from _inline(block["graph"], given[2:], outputs, f"{scope}{block['name']}.")
       continue
-    inputs = dict(zip((each["name"] for each in item["inputs"]), given, strict=True))
+    inputs = dict(zip((entry["name"] for entry in item["inputs"]), given, strict=True))
     op = target.split(".")[1] if target.startswith("aten.") else target
     in_place = op.endswith("_") and not op.endswith("__")
     yield Node(op[:-1] if in_place else op, inputs, outputs, in_place)

@@ -11,7 +11,12 @@ import numpy as np
 
 from twinfuzz_jax import kernels
 from twinfuzz_jax.models._formats.torch import _ops
-from twinfuzz_jax.models._formats.torch._ops import Image, Operator, channels_last
+from twinfuzz_jax.models._formats.torch._ops import (
+  Image,
+  Operator,
+  Tensor,
+  channels_last,
+)
 from twinfuzz_jax.models._jaxpr import _fusion
 
 Sizes = Sequence[int]
@@ -23,12 +28,14 @@ def _pair(sizes: Sizes) -> kernels.Pair:
   return sizes[0], sizes[-1]
 
 
-def _affine(x: jax.Array, weight: Any = None, bias: Any = None) -> jax.Array:
+def _affine(
+  x: jax.Array, weight: Tensor | None = None, bias: Tensor | None = None
+) -> jax.Array:
   x = x if weight is None else x * _ops.plain(weight)
   return x if bias is None else x + _ops.plain(bias)
 
 
-def _kernel(weight: Any) -> jax.Array:
+def _kernel(weight: Tensor) -> jax.Array:
   return _ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
@@ -38,7 +45,7 @@ def _padding(padding: Sizes | str) -> kernels.Padding:
   )
 
 
-def fused(x: Any, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | None:
+def fused(x: Tensor, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | None:
   """`_fusion.block`, given the arguments of a convolution and of its pooling."""
   ones = (*conv.get("stride", ()), *conv.get("dilation", ()), conv.get("groups", 1))
   twos = {*pool["kernel_size"], *pool.get("stride", ())}
@@ -50,9 +57,9 @@ def fused(x: Any, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | Non
 
 
 def _conv(
-  x: Any,
-  weight: Any,
-  bias: Any = None,
+  x: Tensor,
+  weight: Tensor,
+  bias: Tensor | None = None,
   stride: Sizes = (1,),
   padding: Sizes | str = (0,),
   dilation: Sizes = (1,),
@@ -99,16 +106,18 @@ def _standardise(x: jax.Array, axes: Sizes, eps: float) -> jax.Array:
 
 
 def _batch_norm(
-  x: Any,
-  running_mean: Any = None,
-  running_var: Any = None,
-  weight: Any = None,
-  bias: Any = None,
+  x: Tensor,
+  running_mean: jax.Array | None = None,
+  running_var: jax.Array | None = None,
+  weight: Tensor | None = None,
+  bias: Tensor | None = None,
   eps: float = 1e-5,
-  **_: Any,
-) -> Any:
+  **_: object,
+) -> Tensor:
   x = channels_last(x)
-  if running_mean is None:  # As used to standardise a convolution's weights.
+  if (
+    running_mean is None or running_var is None
+  ):  # As used to standardise a convolution's weights.
     y = _affine(_standardise(x, tuple(range(x.ndim - 1)), eps), weight, bias)
   else:
     scale = _affine(jax.lax.rsqrt(running_var + eps), weight)
@@ -117,8 +126,12 @@ def _batch_norm(
 
 
 def train_batch_norm(
-  x: Any, running_mean: Any, running_var: Any, momentum: float, **keywords: Any
-) -> tuple[Any, jax.Array, jax.Array]:
+  x: Tensor,
+  running_mean: jax.Array,
+  running_var: jax.Array,
+  momentum: float,
+  **keywords: Any,
+) -> tuple[Tensor, jax.Array, jax.Array]:
   """Normalises over all of `BATCH`; also returns the new running statistics."""
   array = channels_last(x)
   axes = tuple(range(array.ndim - 1))
@@ -134,28 +147,34 @@ def train_batch_norm(
   )
 
 
-def train_dropout(x: Any, key: jax.Array, rate: float, whole_channels: bool) -> Any:
+def train_dropout(
+  x: Tensor, key: jax.Array, rate: float, whole_channels: bool
+) -> Tensor:
   shape = (*x.shape[:2], *(1 for _ in x.shape[2:])) if whole_channels else x.shape
   mask = jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate or 1)
   return _ops.TABLE["mul"](x, other=mask)
 
 
 def _layer_norm(
-  x: Any,
+  x: Tensor,
   normalized_shape: Sizes,
-  weight: Any = None,
-  bias: Any = None,
+  weight: Tensor | None = None,
+  bias: Tensor | None = None,
   eps: float = 1e-5,
-  **_: Any,
-) -> Any:
+  **_: object,
+) -> Tensor:
   axes = tuple(range(-len(normalized_shape), 0))
   y = _affine(_standardise(_ops.plain(x), axes, eps), weight, bias)
   return Image(channels_last(y)) if isinstance(x, Image) else y
 
 
 def _group_norm(
-  x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, **sizes: Any
-) -> Any:
+  x: Tensor,
+  weight: Tensor | None = None,
+  bias: Tensor | None = None,
+  eps: float = 1e-5,
+  **sizes: int,
+) -> Tensor:
   x, groups = channels_last(x), sizes.get("num_groups") or sizes["group"]
   split = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
   y = _standardise(split, (1, 3), eps).reshape(x.shape)
@@ -174,7 +193,7 @@ def _pool_padding(
 
 
 def _max_pool(
-  x: Any,
+  x: Tensor,
   kernel_size: Sizes,
   stride: Sizes = (),
   padding: Sizes = (0,),
@@ -189,7 +208,7 @@ def _max_pool(
 
 
 def _avg_pool(
-  x: Any,
+  x: Tensor,
   kernel_size: Sizes,
   stride: Sizes = (),
   padding: Sizes = (0,),
@@ -214,7 +233,7 @@ def _bins(size: int, count: int) -> list[range]:
   return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
 
-def _mix(x: Any, rows: np.ndarray, columns: np.ndarray) -> Image:
+def _mix(x: Tensor, rows: np.ndarray, columns: np.ndarray) -> Image:
   """Applies an `[out, in]` matrix along each spatial axis."""
   matrices = (m.astype(np.float32) for m in (rows, columns))
   mixed = jnp.einsum(
@@ -223,7 +242,7 @@ def _mix(x: Any, rows: np.ndarray, columns: np.ndarray) -> Image:
   return Image(mixed)
 
 
-def _adaptive_avg_pool(x: Any, output_size: Sizes) -> Image:
+def _adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Image:
   (height, width), (rows, columns) = x.shape[2:], _pair(output_size)
   if not (height % rows or width % columns):
     return _avg_pool(x, (height // rows, width // columns))
@@ -234,7 +253,7 @@ def _adaptive_avg_pool(x: Any, output_size: Sizes) -> Image:
   return _mix(x, means(height, rows), means(width, columns))
 
 
-def _adaptive_max_pool(x: Any, output_size: Sizes) -> Image:
+def _adaptive_max_pool(x: Tensor, output_size: Sizes) -> Image:
   y = channels_last(x)
   for axis, count in zip((2, 1), _pair(output_size)[::-1], strict=True):
     bins = _bins(y.shape[axis], count)
@@ -245,7 +264,7 @@ def _adaptive_max_pool(x: Any, output_size: Sizes) -> Image:
 
 
 def _resize(
-  x: Any,
+  x: Tensor,
   output_size: Sizes | None,
   scale_factors: Sequence[float] | None,
   align_corners: bool | None = None,  # Nearest-neighbour resizing has none.
@@ -253,7 +272,7 @@ def _resize(
   def weights(axis: int) -> np.ndarray:
     size = x.shape[2 + axis]
     factor = scale_factors[axis] if scale_factors else None
-    count = output_size[axis] if output_size else int(size * factor)
+    count = output_size[axis] if output_size else int(size * (factor or 1))
     step, index = np.float32(1 / factor if factor else size / count), np.arange(count)
     if align_corners is None:
       places = np.floor(index.astype(np.float32) * step)
@@ -277,15 +296,15 @@ def _hardsigmoid(x: jax.Array) -> jax.Array:
 
 def _elu(
   x: jax.Array, alpha: float = 1, scale: float = 1, input_scale: float = 1
-) -> Any:
+) -> jax.Array:
   return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.minimum(x, 0) * input_scale))
 
 
-def _leaky_relu(x: jax.Array, negative_slope: Any = 0.01) -> jax.Array:
+def _leaky_relu(x: jax.Array, negative_slope: jax.typing.ArrayLike = 0.01) -> jax.Array:
   return jnp.where(x > 0, x, x * negative_slope)
 
 
-def _prelu(x: Any, weight: jax.Array) -> Any:
+def _prelu(x: Tensor, weight: jax.Array) -> Tensor:
   return _ops.channels_first(_leaky_relu(channels_last(x), weight))
 
 

@@ -22,7 +22,7 @@ _PLACE = (0, 3, 1, 2)  # Where each axis of NCHW lies in NHWC.
 
 @dataclasses.dataclass(frozen=True)
 class Image:
-  """A tensor that PyTorch sees as NCHW, held as NHWC until an operator objects."""
+  """A tensor that PyTorch sees as NCHW, held as NHWC while operators allow it."""
 
   array: jax.Array
 
@@ -31,16 +31,19 @@ class Image:
     return tuple(self.array.shape[i] for i in _PLACE)
 
 
-def plain(x: Any) -> Any:
+Tensor = jax.Array | Image
+
+
+def plain(x: Tensor) -> jax.Array:
   """`x` with its axes in PyTorch's order."""
   return x.array.transpose(_PLACE) if isinstance(x, Image) else x
 
 
-def channels_last(x: Any) -> jax.Array:
+def channels_last(x: Tensor) -> jax.Array:
   return x.array if isinstance(x, Image) else jnp.moveaxis(x, 1, -1)
 
 
-def channels_first(x: jax.Array) -> Any:
+def channels_first(x: jax.Array) -> Tensor:
   return Image(x) if x.ndim == 4 else jnp.moveaxis(x, -1, 1)
 
 
@@ -77,7 +80,7 @@ def _along(function: Operator) -> Operator:
   """An operator along `dim` that keeps the rank, so an `Image` stays one."""
 
   def call(x: Any, dim: int = 0, **keywords: Any) -> Any:
-    if not any(isinstance(each, Image) for each in jax.tree.leaves(x)):
+    if not any(isinstance(leaf, Image) for leaf in jax.tree.leaves(x)):
       return function(x, dim, **keywords)
     result = function(jax.tree.map(channels_last, x), _PLACE[dim], **keywords)
     return jax.tree.map(Image, result)
@@ -87,7 +90,11 @@ def _along(function: Operator) -> Operator:
 
 def _reduction(function: Operator) -> Operator:
   def call(
-    x: Any, dim: Dims = None, keepdim: bool = False, dtype: Any = None, **keywords: Any
+    x: Any,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: np.dtype | None = None,
+    **keywords: Any,
   ) -> Any:
     dims = (dim,) if isinstance(dim, int) else tuple(dim or range(len(x.shape)))
     if isinstance(x, Image):
@@ -123,10 +130,14 @@ def _max(
     return x.max() if other is None else jnp.maximum(x, other)
   index = jnp.argmax(x, dim, keepdims=True)
   results = [jnp.take_along_axis(x, index, dim), index]
-  return results if keepdim else [each.squeeze(dim) for each in results]
+  return results if keepdim else [result.squeeze(dim) for result in results]
 
 
-def _clamp(x: jax.Array, min: Any = None, max: Any = None) -> jax.Array:
+def _clamp(
+  x: jax.Array,
+  min: jax.typing.ArrayLike | None = None,
+  max: jax.typing.ArrayLike | None = None,
+) -> jax.Array:
   # Unlike `jnp.clip`, this passes the whole gradient at a bound.
   x = x if min is None else jnp.where(x < min, min, x)
   return x if max is None else jnp.where(x > max, max, x)
@@ -143,7 +154,7 @@ def _scaled(x: Any, factor: float) -> Any:
   return x if factor == 1 else x * factor
 
 
-def _cast(x: jax.Array, dtype: Any = None, **_: Any) -> jax.Array:
+def _cast(x: jax.Array, dtype: np.dtype | None = None, **_: object) -> jax.Array:
   return x if dtype is None else x.astype(dtype)
 
 
@@ -164,7 +175,7 @@ def _squeeze(x: jax.Array, dim: Dims = None) -> jax.Array:
   return x.squeeze(tuple(d for d in dims if x.shape[d] == 1))
 
 
-def _permute(x: Any, dims: Sequence[int]) -> Any:
+def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
   order = tuple(d % len(dims) for d in dims)
   if isinstance(x, Image):
     return x.array.transpose([_PLACE[d] for d in order])
@@ -178,26 +189,35 @@ def _expand(x: jax.Array, size: Sequence[int], implicit: bool = False) -> jax.Ar
   )
 
 
-def _as_strided(x: Any, size: Sequence[int], stride: Sequence[int]) -> Any:
+def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
   """Only as global pooling uses it, to name another memory format."""
   if not x.shape[1:] == tuple(size[1:]) == (stride[0], 1, 1) or stride[1] != 1:
     raise ValueError("as_strided is supported only after global pooling")
   return x
 
 
-def _span(dim: int, rank: int, index: Any) -> tuple[Any, ...]:
+def _span(dim: int, rank: int, index: object) -> tuple[object, ...]:
   return (slice(None),) * (dim % rank) + (index,)
 
 
 def _slice(
-  x: jax.Array, dim: int, start: Any = None, end: Any = None, step: int = 1
+  x: jax.Array,
+  dim: int,
+  start: int | None = None,
+  end: int | None = None,
+  step: int = 1,
 ) -> jax.Array:
   start, end, step = slice(start, end, step).indices(x.shape[dim])
   return jax.lax.slice_in_dim(x, start, max(start, end), step, dim % x.ndim)
 
 
 def _slice_scatter(
-  x: Any, src: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+  x: jax.Array,
+  src: jax.Array,
+  dim: int = 0,
+  start: int | None = None,
+  end: int | None = None,
+  step: int = 1,
 ) -> jax.Array:
   span = slice(*slice(start, end, step).indices(x.shape[dim]))
   return x.at[_span(dim, x.ndim, span)].set(src)
@@ -230,16 +250,24 @@ def _index(x: jax.Array, indices: Sequence[Any]) -> jax.Array:
   return x[tuple(slice(None) if i is None else i for i in indices)]
 
 
-def _full(size: Any, fill_value: Any, dtype: Any = None, **_: Any) -> jax.Array:
+def _full(
+  size: Sequence[int], fill_value: float, dtype: np.dtype | None = None, **_: object
+) -> jax.Array:
   return jnp.full(size, fill_value, dtype)
 
 
-def _full_like(x: Any, fill_value: Any, dtype: Any = None, **_: Any) -> jax.Array:
+def _full_like(
+  x: Tensor, fill_value: float, dtype: np.dtype | None = None, **_: object
+) -> jax.Array:
   return jnp.full_like(x, fill_value, dtype)
 
 
 def _arange(
-  first: float, end: Any = None, step: Any = None, dtype: Any = None, **_: Any
+  first: float,
+  end: Any = None,
+  step: Any = None,
+  dtype: np.dtype | None = None,
+  **_: object,
 ) -> jax.Array:
   return jnp.arange(first, end, step, dtype)
 

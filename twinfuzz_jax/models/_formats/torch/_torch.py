@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models._classifier import Arrays, Classifier, Layer, Outputs
+from twinfuzz_jax.models._classifier import Arrays, Classifier, Layer, Network, Outputs
 from twinfuzz_jax.models._formats.torch import (
   _advice,
   _archive,
@@ -30,7 +30,7 @@ _REMEDY = "Copy it again, or export the model again."
 
 
 def _fused(
-  last: _graph.Node, makers: Mapping[Any, Any], values: Mapping[str, Any]
+  last: _graph.Node, makers: Mapping[_graph.Ref, _graph.Node], values: Mapping[str, Any]
 ) -> jax.Array | None:
   """The result of `last`, if it ends a convolution, ReLU and pooling."""
   chain = [last]
@@ -141,7 +141,7 @@ def load(
   return _open(path, path, input_shape)
 
 
-def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Any:
+def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Network:
   """The network that `Exported.save` wrote."""
   return load(folder / "model.pt2", source["input_shape"]).network
 
