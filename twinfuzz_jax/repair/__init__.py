@@ -1,8 +1,15 @@
 """Making a model stronger: retraining on cases, and hardening."""
 
 from twinfuzz_jax.repair._harden import Check, Hardened, harden, with_defaults
-from twinfuzz_jax.repair._hardeners import Hardener, corpus, fast_fgsm, pgd, trades
-from twinfuzz_jax.repair._hardeners import named as named_hardener
+from twinfuzz_jax.repair._hardeners import (
+  Hardener,
+  check_threat,
+  corpus,
+  fast_fgsm,
+  named_hardener,
+  pgd,
+  trades,
+)
 from twinfuzz_jax.repair._retrain import retrain
 
 # The other names above serve this project's own layers, and may change.

@@ -4,17 +4,18 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from twinfuzz_jax import _files, data, evaluation, kernels, models, training
-from twinfuzz_jax._runtime import _progress, _resume
-from twinfuzz_jax.repair import _harden_step, _hardeners
+from twinfuzz_jax import data, evaluation, models, threats, training
+from twinfuzz_jax._runtime import _chunks, _progress, _resume
+from twinfuzz_jax.repair import _corpus, _harden_step, _hardeners
 
 EPOCHS, BATCH_SIZE = 35, 128
-_CHECKS = 8  # At most; and one an epoch, since each costs a costly model minutes.
-_TIE = 0.02  # Validation is a small sample, so a later checkpoint wins this near a tie.
+_CHECKS = 8  # At most, and at most one an epoch: on a large model each takes minutes.
+_TIE = 0.02  # Scores this close count as equal, since validation is a small sample.
 
 
 class Check(NamedTuple):
@@ -48,7 +49,7 @@ class Progress(NamedTuple):
   """The whole state of hardening, as arrays."""
 
   training: training.State
-  offsets: np.ndarray | None  # The corpus: a mutant per image, in units of eps.
+  offsets: _corpus.Entry  # The corpus, or None. Checkpoints know it by this name.
   best: models.Classifier
   checks: np.ndarray  # [checks, 4]; NaN where still to come.
 
@@ -59,26 +60,31 @@ def with_defaults(
   classifier: models.Classifier,
   images: int,
 ) -> training.Recipe:
-  """Fills in the batch size and the rate. An import has more to lose: a quarter."""
+  """Fills in the batch size and the rate."""
   size, rate = recipe.batch_size or BATCH_SIZE, recipe.learning_rate
   if rate is None:
-    rate = hardener.learning_rate / math.sqrt(
-      max(recipe.epochs * images / size / 1000, 1)
-    )
-    rate = float(f"{rate if classifier.source_format == 'builtin' else rate / 4:.2g}")
+    steps = recipe.epochs * images / size
+    rate = hardener.learning_rate / math.sqrt(max(steps / 1000, 1))
+    if classifier.source_format != "builtin":
+      rate /= 4  # Pretrained weights are easy to damage.
+    rate = float(f"{rate:.2g}")
   return dataclasses.replace(recipe, learning_rate=rate, batch_size=size)
 
 
-def _sample(validation: data.Split, classifier: models.Classifier) -> data.Split:
-  return validation.first(evaluation.default_attack_size(classifier, None))
+def _checked_images(
+  validation: data.Split, classifier: models.Classifier, threat: threats.Threat
+) -> data.Split:
+  suite = evaluation.default_suite(threat)
+  return validation.first(evaluation.default_attack_size(classifier, suite))
 
 
 def _chance(validation: data.Split) -> float:
+  """The accuracy of always predicting the commonest class."""
   return np.bincount(validation.require_labels()).max() / len(validation)
 
 
 def _chosen(checks: list[Check], chance: float) -> int:
-  """A model that guesses is robust too, so it comes last."""
+  """The last of the most robust checks; one at chance accuracy only if all are."""
   merit = np.array([c.white_box + (c.clean > chance + _TIE) for c in checks])
   return int(np.flatnonzero(merit >= merit.max() - _TIE)[-1])
 
@@ -91,81 +97,101 @@ def collapsed(checks: list[Check], chance: float) -> bool:
   return bool(fell.any() or checks[-1].clean <= chance + _TIE)
 
 
-def _made(checks: np.ndarray) -> list[Check]:
+def _completed(checks: np.ndarray) -> list[Check]:
   return [Check(*row) for row in checks.tolist() if not np.isnan(row[0])]
 
 
-def start(
-  classifier: models.Classifier, train: data.Split, hardener: _hardeners.Hardener
+def initial_progress(
+  classifier: models.Classifier,
+  train: data.Split,
+  threat: threats.Threat,
+  hardener: _hardeners.Hardener,
 ) -> Progress:
-  offsets = None
-  if hardener.restart is None:
-    offsets = _files.scratch((len(train), *train.image_shape), np.float16)
+  corpus = _corpus.empty(train, threat) if hardener.restart is None else None
   checks = np.full((_CHECKS, len(Check._fields)), np.nan)
-  return Progress(training.start(classifier), offsets, classifier, checks)
+  return Progress(training.initial_state(classifier), corpus, classifier, checks)
+
+
+def _ramped(
+  threat: threats.Threat, hardener: _hardeners.Hardener, numbers: np.ndarray, total: int
+) -> threats.Threat:
+  """The threat at each of the steps with these numbers, stacked along a first axis."""
+  shares = np.minimum((numbers + 1) / max(hardener.ramp * total, 1), 1)
+  widest = jax.device_get(threat).scaled(hardener.overshoot)
+
+  def stack(*values: float) -> np.ndarray:
+    stacked = np.stack(jax.device_get(values))
+    return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
+
+  return jax.tree.map(stack, *map(widest.scaled, shares))
 
 
 def states(
   progress: Progress,
   train: data.Split,
   validation: data.Split,
-  budget: kernels.Budget,
+  threat: threats.Threat,
   hardener: _hardeners.Hardener,
   recipe: training.Recipe,
 ) -> Iterator[Progress]:
   """Hardens on from `progress`, yielding the whole state every few steps."""
-  state, offsets, best, checks = progress
+  first, corpus, best, checks = progress
   training.check_trainable(best, train, validation)
   schedule = training.Schedule(best, len(train), recipe)
-  chunk_size = recipe.chunk_size or best.chunk_size
-  sample = _sample(validation, best)
+  devices = training.mesh(best, schedule.batch_size, schedule.chunk_size)
+  checked = _checked_images(validation, best, threat)
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
 
-  def advance(state: training.State, call: training.Call) -> tuple[training.State, Any]:
-    grown = np.minimum((call.numbers + 1) / max(hardener.ramp * schedule.total, 1), 1)
-    eps = (hardener.overshoot * budget.eps * grown).astype(np.float32)
-    state, loss, moved = _harden_step.steps(
+  def step(
+    state: training.State, batches: training.Batches
+  ) -> tuple[training.State, training.Report]:
+    call = batches.call
+    ramped = _ramped(threat, hardener, call.numbers, schedule.total)
+    state, report, entries = _harden_step.steps(
       state,
-      call,
-      *training.gather([train], call.rows),
-      None if offsets is None else offsets[call.rows],
-      kernels.Budget(eps, budget.norm),
+      batches._replace(call=_chunks.put(call, devices)),
+      _chunks.put(jax.tree.map(lambda a: a[call.rows], corpus), devices, axis=1),
+      *_chunks.put((ramped, call.numbers[0] < schedule.per_epoch), devices),
       hardener=hardener,
       augment=tuple(recipe.augment),
-      chunk_size=chunk_size,
+      chunk_size=schedule.chunk_size,
     )
-    if offsets is not None:
-      real = call.weights[: call.taken] > 0
-      offsets[call.rows[: call.taken][real]] = np.asarray(moved)[: call.taken][real]
-    return state, loss
+    _corpus.write_back(corpus, call, entries)
+    return state, report
 
-  names = ("hardening", "harden_learning_rate")
-  for state in training.follow(schedule, progress.training, advance, *names):
-    slot, live = (
-      min(recipe.epochs, _CHECKS) * state.done // schedule.total - 1,
-      state.classifier,
-    )
-    if not len(sample):
-      best = live
-    elif slot >= 0 and np.isnan(checks[slot, 0]):
+  names = ("hardening", "the hardening recipe's `learning_rate=`")
+  for state in training.run_schedule(step, first, [train], schedule, *names):
+    due = min(recipe.epochs, _CHECKS) * state.done // schedule.total - 1
+    if not len(checked):
+      best = state.classifier
+    elif due >= 0 and np.isnan(checks[due, 0]):
+      live = jax.device_get(state.classifier)
       scores = evaluation.evaluate(
-        live, sample, budget, seed=recipe.seed, chunk_size=recipe.chunk_size
+        live,
+        checked,
+        threat,
+        suite=evaluation.default_suite(threat),
+        seed=recipe.seed,
+        chunk_size=recipe.chunk_size,
       )
-      when = (state.done / schedule.per_epoch, time.perf_counter() - began)
-      checks[slot] = (*when, scores.clean.value, scores.white_box.value)
-      if _chosen(made := _made(checks), _chance(sample)) == len(made) - 1:
+      epochs, seconds = state.done / schedule.per_epoch, time.perf_counter() - began
+      check = Check(epochs, seconds, scores.clean.value, scores.white_box.value)
+      checks[due] = check
+      if _chosen(so_far := _completed(checks), _chance(checked)) == len(so_far) - 1:
         best = live
-      _progress.record(state.done, clean=checks[slot, 2], white_box=checks[slot, 3])
+      _progress.record(state.done, clean=check.clean, white_box=check.white_box)
       line = "  after %.1f epochs: %.1f%% clean, %.1f%% white-box on validation"
-      _progress.log.info(line, when[0], *(100 * checks[slot, 2:]))
-    yield Progress(state, offsets, best, checks)
+      _progress.log.info(line, epochs, 100 * check.clean, 100 * check.white_box)
+    yield Progress(state, corpus, best, checks)
 
 
-def finish(progress: Progress, validation: data.Split) -> Hardened:
-  best = training.on_device(progress.best)
-  if not (checks := _made(progress.checks)):
+def _result(
+  progress: Progress, validation: data.Split, threat: threats.Threat
+) -> Hardened:
+  best = training.on_default_device(progress.best)
+  if not (checks := _completed(progress.checks)):
     return Hardened(best, [], None, False)
-  chance = _chance(_sample(validation, best))
+  chance = _chance(_checked_images(validation, best, threat))
   return Hardened(best, checks, _chosen(checks, chance), collapsed(checks, chance))
 
 
@@ -173,7 +199,7 @@ def harden(
   classifier: models.Classifier,
   train: data.Split,
   validation: data.Split,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   hardener: _hardeners.Hardener | None = None,
   recipe: training.Recipe | None = None,
 ) -> Hardened:
@@ -183,20 +209,28 @@ def harden(
     classifier: The model to start from.
     train: Its labelled training data.
     validation: Images that it is not trained on, which choose the checkpoint.
-    budget: The ball that it should withstand.
+    budget: The ball, or any other threat, that it should withstand.
     hardener: By default `corpus(budget)`.
     recipe: By default 35 epochs in batches of 128, at the hardener's rate.
+
+  Example:
+    >>> dry_run = training.Recipe(epochs=0)
+    >>> repair.harden(model, split[:24], split[24:], budget, recipe=dry_run).checks
+    []
   """
+  threats.check(budget, train.image_shape)
   hardener = hardener or _hardeners.corpus(budget)
+  _hardeners.check_threat(hardener, budget, classifier)
   recipe = recipe or training.Recipe(epochs=EPOCHS)
   recipe = with_defaults(recipe, hardener, classifier, len(train))
 
-  def inputs() -> list[Any]:
-    return [budget, budget.norm, *training.inputs_of([train, validation], recipe)]
+  def inputs() -> list[object]:
+    others = training.checkpoint_inputs([train, validation], recipe)
+    return [budget, threats.name_of(budget), *others]
 
   with _resume.loop("hardening", classifier, inputs=inputs) as slot:
-    progress = slot.restore(start(classifier, train, hardener))
+    progress = slot.restore(initial_progress(classifier, train, budget, hardener))
     for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020
       milestone = training.ends_epoch(progress.training, len(train), recipe)
       slot.offer(progress, milestone=milestone)
-  return finish(progress, validation)
+  return _result(progress, validation, budget)

@@ -19,6 +19,11 @@ def retrain(
       examples, which it would otherwise forget.
     cases: None gives the control: the same fine-tuning with nothing added.
     recipe: How to train; by default five epochs.
+
+  Example:
+    >>> dry_run = training.Recipe(epochs=0)
+    >>> repair.retrain(model, split[:24], split[24:], dry_run).input_shape
+    (28, 28, 1)
   """
   splits = [splits] if isinstance(splits, data.Split) else list(splits)
   if isinstance(cases, fuzzing.Cases):

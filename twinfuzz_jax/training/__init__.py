@@ -1,20 +1,10 @@
 """Ordinary training, and the adversarial pre-training of the resistant twin."""
 
-from twinfuzz_jax.training._augment import apply as augment
+from twinfuzz_jax.training._augment import augment
 from twinfuzz_jax.training._cyclegan import CycleGAN
-from twinfuzz_jax.training._cyclegan_training import Recipe as CycleGANRecipe
-from twinfuzz_jax.training._cyclegan_training import train as train_cyclegan
+from twinfuzz_jax.training._cyclegan_training import CycleGANRecipe, train_cyclegan
 from twinfuzz_jax.training._examples import adversarial_examples
-from twinfuzz_jax.training._loop import (
-  DivergedError,
-  check_trainable,
-  ends_epoch,
-  follow,
-  gather,
-  inputs_of,
-  on_device,
-  train,
-)
+from twinfuzz_jax.training._loop import Report
 from twinfuzz_jax.training._schedule import (
   Call,
   Recipe,
@@ -25,11 +15,23 @@ from twinfuzz_jax.training._schedule import (
 from twinfuzz_jax.training._steps import (
   Batch,
   State,
-  cross_entropy,
-  keys_of,
+  adam_step,
+  first_view_loss,
+  initial_state,
   mesh,
-  start,
-  update,
+  report,
+  step_keys,
+)
+from twinfuzz_jax.training._train import (
+  Batches,
+  DivergedError,
+  check_trainable,
+  checkpoint_inputs,
+  ends_epoch,
+  on_default_device,
+  run_schedule,
+  train,
+  training_states,
 )
 
 # The other names above serve this project's own layers, and may change.

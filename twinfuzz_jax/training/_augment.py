@@ -21,11 +21,12 @@ _AUGMENTATIONS = {"crop": _crop, "flip": dm_pix.random_flip_left_right}
 
 
 def check(names: Sequence[str]) -> None:
-  for name in set(names) - _AUGMENTATIONS.keys():
-    raise _errors.unknown("augmentation", name, _AUGMENTATIONS)
+  for name in names:
+    if name not in _AUGMENTATIONS:
+      raise _errors.unknown("augmentation", name, _AUGMENTATIONS)
 
 
-def apply(names: Sequence[str], key: jax.Array, image: jax.Array) -> jax.Array:
+def augment(names: Sequence[str], key: jax.Array, image: jax.Array) -> jax.Array:
   for i, name in enumerate(names):
     image = _AUGMENTATIONS[name](jax.random.fold_in(key, i), image)
   return image

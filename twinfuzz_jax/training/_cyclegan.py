@@ -1,4 +1,8 @@
-"""CAGFuzz's CycleGAN: two U-Net generators, and two patch discriminators."""
+"""CAGFuzz's CycleGAN: two U-Net generators, and two patch discriminators.
+
+Zhu et al., "Unpaired Image-to-Image Translation using Cycle-Consistent Adversarial
+Networks", 2017.
+"""
 
 import dataclasses
 import functools
@@ -70,8 +74,11 @@ class Discriminator(nnx.Module):
     return self.last(x)
 
 
+Kind = type[Generator] | type[Discriminator]
+
+
 @functools.cache
-def _structure(kind: Any, channels: int, width: int) -> tuple[Any, Any]:
+def _structure(kind: Kind, channels: int, width: int) -> tuple[Any, Any]:
   return nnx.split(nnx.eval_shape(lambda: kind(channels, width, nnx.Rngs(0))))
 
 
@@ -87,20 +94,20 @@ class CycleGAN:
     if self.size is not None:
       _errors.check_number("gan_size", self.size, _MULTIPLE, 1024, whole=True)
 
-  def init(self, kind: Any, channels: int, seed: int) -> Weights:
+  def init(self, kind: Kind, channels: int, seed: int) -> Weights:
     shapes = models.nnx_arrays(_structure(kind, channels, self.width)[1], nnx.Param)
     pair = (models.draw_weights(shapes, seed + i) for i in range(2))
     return jax.tree.map(lambda *both: jnp.stack(both), *pair)
 
   def run(
-    self, kind: Any, weights: Weights, which: int, images: jax.Array
+    self, kind: Kind, weights: Weights, which: int, images: jax.Array
   ) -> jax.Array:
     own = {name: both[which] for name, both in weights.items()}
     return models.nnx_filled(*_structure(kind, images.shape[-1], self.width), own)(
       images
     )
 
-  def inside(self, image: jax.Array) -> jax.Array:
+  def prepare(self, image: jax.Array) -> jax.Array:
     """An image as the networks take it: resized, padded, and in [-1, 1]."""
     if self.size:
       image = jax.image.resize(image, (self.size, self.size, image.shape[2]), "linear")
@@ -108,7 +115,7 @@ class CycleGAN:
     return 2 * jnp.pad(image, [*pads, (0, 0)], "edge") - 1
 
   def there(self, generators: Weights, image: jax.Array) -> jax.Array:
-    return self.run(Generator, generators, 0, self.inside(image)[None])[0]
+    return self.run(Generator, generators, 0, self.prepare(image)[None])[0]
 
   def back(
     self, generators: Weights, there: jax.Array, shape: tuple[int, ...]

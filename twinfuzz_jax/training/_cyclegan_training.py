@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +9,19 @@ import numpy as np
 import optax
 
 from twinfuzz_jax import _errors, data
-from twinfuzz_jax._runtime import _chunks, _progress, _resume
+from twinfuzz_jax._runtime import _chunks, _resume
+from twinfuzz_jax.training import _loop
 from twinfuzz_jax.training._cyclegan import CycleGAN, Discriminator, Generator, Weights
 
 _ADAM = optax.scale_by_adam(b1=0.5)
-_CYCLE, _IDENTITY = 10.0, 1.0
+_CYCLE, _IDENTITY = 10.0, 1.0  # The weights of those two losses.
+
+Networks = tuple[Weights, ...]  # The generators, and the discriminators.
+State = tuple[Networks, optax.ScaleByAdamState]
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class CycleGANRecipe:
   steps: int
   batch_size: int
   learning_rate: float
@@ -36,7 +39,9 @@ def halves(split: data.Split, seed: int) -> tuple[np.ndarray, np.ndarray]:
   return order[::2], order[min(1, len(order) - 1) :: 2]
 
 
-def losses(gan: CycleGAN, weights: Any, source: jax.Array, target: jax.Array) -> Any:
+def losses(
+  gan: CycleGAN, weights: Networks, source: jax.Array, target: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
   """One direction's generator and discriminator loss, and its cycle error.
 
   Each loss reaches only its own network's weights, so one gradient serves both.
@@ -53,17 +58,20 @@ def losses(gan: CycleGAN, weights: Any, source: jax.Array, target: jax.Array) ->
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(
-  gan: CycleGAN, weights: Any, moments: Any, images: jax.Array, rate: Any
-) -> Any:
+  gan: CycleGAN, state: State, images: jax.Array, rate: jax.Array
+) -> tuple[State, _loop.Report]:
   """One update of all four networks, on `[2, B, H, W, C]` images of the two domains."""
-  images = jax.vmap(jax.vmap(gan.inside))(images)
+  weights, moments = state
+  images = jax.vmap(jax.vmap(gan.prepare))(images)
 
-  def direction(shared: Any, which: jax.Array) -> Any:
-    def total(weights: Any) -> Any:
-      turned = jax.tree.map(
-        lambda a: jnp.where(which, a[::-1], a), (weights, shared[1])
+  def direction(
+    shared: tuple[Networks, jax.Array], backwards: jax.Array
+  ) -> tuple[Networks, jax.Array]:
+    def total(weights: Networks) -> tuple[jax.Array, jax.Array]:
+      weights, (source, target) = jax.tree.map(
+        lambda a: jnp.where(backwards, a[::-1], a), (weights, shared[1])
       )
-      generator, discriminator, cycle = losses(gan, turned[0], *turned[1])
+      generator, discriminator, cycle = losses(gan, weights, source, target)
       return generator + discriminator, cycle
 
     return jax.grad(total, has_aux=True)(shared[0])
@@ -74,38 +82,46 @@ def _step(
   )
   gradient, cycle = jax.tree.map(lambda a: a.sum(0), both)
   updates, moments = _ADAM.update(gradient, moments)
-  return optax.tree.add_scale(weights, -rate, updates), moments, cycle / 2
+  state = (optax.tree.add_scale(weights, -rate, updates), moments)
+  # The mean of the two directions, in pixels of [0, 1] instead of [-1, 1].
+  report = _loop.Report(state[1].count, cycle / 4, jnp.isfinite(cycle))
+  return _chunks.replicated((state, report), _chunks.mesh(2))
 
 
-def train(gan: CycleGAN, split: data.Split, recipe: Recipe, seed: int) -> Weights:
+def train_cyclegan(
+  gan: CycleGAN, split: data.Split, recipe: CycleGANRecipe, seed: int
+) -> Weights:
   """The two generators. The rate falls to zero over the second half."""
   channels, domains = split.image_shape[2], halves(split, seed)
   weights = tuple(gan.init(kind, channels, seed) for kind in (Generator, Discriminator))
-  weights, moments = jax.device_get((weights, _ADAM.init(weights)))
+  devices = _chunks.mesh(2)
 
   def inputs() -> list[str]:
-    return [repr(recipe), split.fingerprint()]
+    # Checkpoints are named after this text, which has the class's name as "Recipe".
+    return [repr(recipe).removeprefix("CycleGAN"), split.fingerprint()]
 
-  with (
-    _resume.loop("CycleGAN", weights, inputs=inputs) as slot,
-    _progress.bar("CycleGAN", recipe.steps, "steps") as bar,
-  ):
-    weights, moments = slot.restore((weights, moments))
-    bar.update(int(moments.count))
-    for number in range(int(moments.count), recipe.steps):
-      rng = np.random.default_rng([seed, number])
-      rows = np.stack([rng.choice(domain, recipe.batch_size) for domain in domains])
-      rate = np.float32(recipe.learning_rate * min(2 - 2 * number / recipe.steps, 1))
-      weights, moments, cycle = jax.device_get(
-        _step(gan, weights, moments, split.take(rows), rate)
-      )
-      if not np.isfinite(cycle):
-        raise _errors.InputError(
-          "The CycleGAN's loss stopped being finite. The likely cause is too high a "
-          f"gan_learning_rate ({recipe.learning_rate:g})."
-        )
-      bar.set_postfix_str(f"cycle error {cycle / 2:.3f}", refresh=False)
-      bar.update()
-      _progress.record(number + 1, cycle_error=cycle / 2)
-      slot.offer((weights, moments))
-  return weights[0]
+  def batch(number: int) -> tuple[jax.Array, jax.Array]:
+    rng = np.random.default_rng([seed, number])
+    rows = np.stack([rng.choice(domain, recipe.batch_size) for domain in domains])
+    rate = np.float32(recipe.learning_rate * min(2 - 2 * number / recipe.steps, 1))
+    return _chunks.put((split.take(rows), rate), devices)
+
+  with _resume.loop("CycleGAN", weights, inputs=inputs) as slot:
+    state = slot.restore((weights, _ADAM.init(weights)))
+    done = int(state[1].count)
+    for state in _loop.run(  # noqa: B020
+      lambda state, inputs: _step(gan, state, *inputs),
+      state,
+      map(batch, range(done, recipe.steps)),
+      devices,
+      description="CycleGAN",
+      loss_name="cycle_error",
+      done=done,
+      total=recipe.steps,
+      diverged=lambda _: _errors.InputError(
+        "The CycleGAN's loss stopped being finite. The likely cause is too high a "
+        f"value of the fuzzer's `gan_learning_rate={recipe.learning_rate:g}`."
+      ),
+    ):
+      slot.offer(state)
+  return jax.device_get(state[0][0])

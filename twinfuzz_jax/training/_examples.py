@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, attacks, data, kernels, models
+from twinfuzz_jax import _errors, _files, attacks, data, models, threats
 
 _BLOCK_BYTES = 2**27
 
@@ -10,7 +10,7 @@ _BLOCK_BYTES = 2**27
 def adversarial_examples(
   vulnerable: models.Classifier,
   train: data.Split,
-  budget: kernels.Budget,
+  budget: threats.Threat,
   *,
   fraction: float = 0.2,
   seed: int = 0,
@@ -18,24 +18,35 @@ def adversarial_examples(
 ) -> data.Split:
   """Examples crafted on a model, half by FGSM and half by PGD, with true labels.
 
-  `train(vulnerable, [split, examples])` then gives the resistant twin.
+  `train(vulnerable, [split, examples])` then gives the resistant twin. After
+  Goodfellow et al., "Explaining and Harnessing Adversarial Examples", 2015.
 
   Args:
     vulnerable: The trained model to attack.
     train: Its labelled training data.
-    budget: The attacks' ball.
+    budget: The attacks' ball. Under another threat, `attacks.search` makes them all.
     fraction: How many examples, as a share of `train`.
     seed: Chooses the images, and PGD's starts.
     chunk_size: Images per device at once; by default the model's.
+
+  Example:
+    >>> len(training.adversarial_examples(model, split, budget, fraction=0.125))
+    4
   """
   _errors.check_number("The adversarial fraction", fraction, 0, 1)
+  threats.check(budget, train.image_shape)
+  pair = (
+    (attacks.fgsm(), attacks.pgd())
+    if threats.is_ball(budget)
+    else [attacks.search()] * 2
+  )
   order = np.random.default_rng(seed).permutation(len(train))
   chosen = order[: round(fraction * len(train))]
   images = _files.scratch((len(chosen), *train.image_shape))
   labels = train.require_labels()[chosen]
-  for half, attack in enumerate((attacks.fgsm(), attacks.pgd())):
-    every = np.arange(half, len(chosen), 2)
-    for rows in np.array_split(every, images.nbytes // _BLOCK_BYTES + 1):
+  for half, attack in enumerate(pair):
+    own_rows = np.arange(half, len(chosen), 2)
+    for rows in np.array_split(own_rows, images.nbytes // _BLOCK_BYTES + 1):
       inputs = (vulnerable, train.take(chosen[rows]), labels[rows], budget)
       result = attacks.run(
         attack, *inputs, seed=seed, ids=rows // 2, chunk_size=chunk_size

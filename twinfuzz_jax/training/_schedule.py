@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfuzz_jax import _errors, models
+from twinfuzz_jax._runtime import _devices
 from twinfuzz_jax.training import _augment
-
-_MULTIPLY_ADDS_PER_CALL = 2e9  # Small models take many steps in one call.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-  """How to train: Adam, its rate rising for a twentieth of the steps, then a cosine.
+  """How to train with Adam.
+
+  The rate warms up over the first twentieth of the steps, and decays along a cosine.
 
   Attributes:
     learning_rate: By default 2e-3, and 2e-4 for an imported model; in `harden`, the
@@ -61,18 +62,21 @@ class Call(NamedTuple):
 
 
 class Schedule:
-  """A function of the step's number alone, so training can go on from any call."""
+  """Each step's rows and rate. They follow from its number, so training can resume."""
 
   def __init__(self, classifier: models.Classifier, count: int, recipe: Recipe) -> None:
     if not count:
       raise _errors.InputError("There are no images to train on.")
     self.recipe, self._count = recipe, count
-    self._size = min(batch_size_of(recipe), count)
+    self.chunk_size = recipe.chunk_size or classifier.chunk_size
+    self.batch_size = min(batch_size_of(recipe), count)
     self.rate = rate_of(recipe, classifier)
-    self.per_epoch = math.ceil(count / self._size)
+    self.per_epoch = math.ceil(count / self.batch_size)
     self.total = recipe.epochs * self.per_epoch
-    cost = max(classifier.multiply_adds, 100 * math.prod(classifier.input_shape))
-    self._per_call = int(np.clip(_MULTIPLY_ADDS_PER_CALL / (cost * self._size), 1, 32))
+    self._per_call = _devices.policy().steps_per_call(
+      self.batch_size * classifier.multiply_adds,
+      self.batch_size * math.prod(classifier.input_shape),
+    )
 
   def _rates(self, numbers: np.ndarray) -> np.ndarray:
     warm_up = np.minimum((numbers + 1) / max(self.total / 20, 1), 1)
@@ -81,7 +85,7 @@ class Schedule:
 
   def calls(self, done: int) -> Iterator[Call]:
     """The calls after the first `done` steps."""
-    per_epoch, size, seed = self.per_epoch, self._size, self.recipe.seed
+    per_epoch, size, seed = self.per_epoch, self.batch_size, self.recipe.seed
     # The last batch is filled up with images of no weight.
     real = np.arange(per_epoch * size).reshape(-1, size) < self._count
     for epoch in range(done // per_epoch, self.recipe.epochs):

@@ -2,63 +2,67 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
 from twinfuzz_jax import kernels, models
-from twinfuzz_jax._runtime import _chunks
-from twinfuzz_jax.training import _augment, _schedule
+from twinfuzz_jax._runtime import _chunks, _devices
+from twinfuzz_jax.training import _augment, _loop, _schedule
 
 _ADAM = optax.scale_by_adam()
-_MIN_ROWS_PER_DEVICE = 16  # Below this, summing gradients costs more than it saves.
 
+Arrays = dict[str, jax.Array]
+Gradient = tuple[jax.Array, Arrays]  # A loss, and its gradient.
 Loss = Callable[[jax.Array, jax.Array], jax.Array]  # ([B, V, K], [B]) -> [B]
 
 
 class State(NamedTuple):
   classifier: models.Classifier
-  optimizer: Any
+  optimizer: optax.ScaleByAdamState
 
   @property
   def done(self) -> int:
     """The steps so far."""
-    return int(self.optimizer.count)
+    return int(jax.device_get(self.optimizer.count))
 
 
 class Batch(NamedTuple):
-  images: Any  # [B, V, H, W, C]: the views of each example that the loss reads.
-  labels: Any  # [B]
-  weights: Any  # [B]: each row's share of the loss, zero for padding.
+  images: jax.Array  # [B, V, H, W, C]: the views of each example that the loss reads.
+  labels: jax.Array  # [B]
+  weights: jax.Array  # [B]: each row's share of the loss, zero for padding.
 
 
-def start(classifier: models.Classifier) -> State:
+def initial_state(classifier: models.Classifier) -> State:
   return State(classifier, jax.jit(_ADAM.init)(classifier.params))
 
 
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def first_view_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+  """The cross-entropy of each example's first view."""
   return kernels.cross_entropy(logits[:, 0], labels)
 
 
-def mesh(classifier: models.Classifier, rows: int, chunk_size: int) -> Any:
+def mesh(classifier: models.Classifier, rows: int, chunk_size: int) -> Mesh:
   """The devices that share a training batch."""
-  if classifier.state:  # An unsplit batch cannot be padded, so it must divide evenly.
-    most = _chunks.mesh(rows // 8).size
+  policy = _devices.policy()
+  if classifier.state:  # Padding would change the statistics, so share rows evenly.
+    most = _chunks.mesh(rows // policy.min_batch_norm_rows).size
     return _chunks.mesh(next(n for n in range(most, 0, -1) if rows % n == 0))
-  return _chunks.mesh(rows // min(_MIN_ROWS_PER_DEVICE, chunk_size))
+  return _chunks.mesh(rows // min(policy.min_training_rows, chunk_size))
 
 
 def _whole_gradient(
-  loss: Loss, classifier: models.Classifier, batch: Batch, key: jax.Array, devices: Any
-) -> tuple[Any, Any, Any]:
+  loss: Loss, classifier: models.Classifier, batch: Batch, key: jax.Array, devices: Mesh
+) -> tuple[jax.Array, Arrays, Arrays]:
   """The loss, its gradient and the model's state, with statistics over all devices."""
   images = jax.lax.with_sharding_constraint(
     batch.images, jax.NamedSharding(devices, jax.P(_chunks.AXIS))
   )
 
-  def total(params: Any) -> tuple[jax.Array, Any]:
+  def total(params: Arrays) -> tuple[jax.Array, Arrays]:
     model = classifier.replace(params=params)
     outputs = model.apply(jax.lax.collapse(images, 0, 2), key=key)
     losses = loss(outputs.logits.reshape(*images.shape[:2], -1), batch.labels)
@@ -76,9 +80,9 @@ def _split_gradient(
   classifier: models.Classifier,
   batch: Batch,
   key: jax.Array,
-  devices: Any,
+  devices: Mesh,
   chunk_size: int,
-) -> tuple[Any, Any]:
+) -> Gradient:
   """The loss and gradient, summed over chunks and devices."""
   count = len(batch.labels)
   chunks = -(-count // (devices.size * chunk_size))
@@ -93,8 +97,10 @@ def _split_gradient(
   real = jnp.arange(padded).reshape(rows.weights.shape) < count
   rows = rows._replace(weights=jnp.where(real, rows.weights, 0))
 
-  def on_device(classifier: models.Classifier, rows: Batch, keys: jax.Array) -> Any:
-    def total(params: Any, chunk: Batch, keys: jax.Array) -> jax.Array:
+  def on_device(
+    classifier: models.Classifier, rows: Batch, keys: jax.Array
+  ) -> Gradient:
+    def total(params: Arrays, chunk: Batch, keys: jax.Array) -> jax.Array:
       # A key per row, so that dropout does not depend on the chunks.
       def logits(views: jax.Array, key: jax.Array) -> jax.Array:
         return classifier.replace(params=params).apply(views, key=key).logits
@@ -102,7 +108,7 @@ def _split_gradient(
       losses = loss(jax.vmap(logits)(chunk.images, keys), chunk.labels)
       return (losses * chunk.weights).sum()
 
-    def add(so_far: Any, chunk: Any) -> tuple[Any, None]:
+    def add(so_far: Gradient, chunk: tuple[Batch, jax.Array]) -> tuple[Gradient, None]:
       part = jax.value_and_grad(total)(classifier.params, *chunk)
       return jax.tree.map(jnp.add, so_far, part), None
 
@@ -119,13 +125,13 @@ def _split_gradient(
   )(classifier, rows, keys)
 
 
-def update(
+def adam_step(
   state: State,
   batch: Batch,
-  learning_rate: Any,
+  learning_rate: jax.Array,
   key: jax.Array,
   chunk_size: int,
-  loss: Loss = cross_entropy,
+  loss: Loss = first_view_loss,
 ) -> tuple[State, jax.Array]:
   """One step of Adam, and the batch's loss."""
   classifier = state.classifier
@@ -146,16 +152,21 @@ def update(
   return State(classifier.replace(params=params), optimizer), value
 
 
-def keys_of(call: _schedule.Call, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+def step_keys(call: _schedule.Call, i: jax.Array) -> tuple[jax.Array, jax.Array]:
   """For a call's step `i`, a key for each row and one for the model."""
   key = jax.random.fold_in(jax.random.key(call.seed), call.numbers[i])
   rows_key, key = jax.random.split(key)
   return jax.random.split(rows_key, call.rows.shape[1]), key
 
 
-@functools.partial(
-  jax.jit, static_argnames=("augment", "chunk_size"), donate_argnames="state"
-)
+def report(state: State, call: _schedule.Call, summed_loss: jax.Array) -> _loop.Report:
+  arrays = (summed_loss, *state.classifier.params.values())
+  finite = jnp.stack([jnp.isfinite(a).all() for a in arrays]).all()
+  return _loop.Report(state.optimizer.count, summed_loss / call.taken, finite)
+
+
+# The state is not donated: its weights are the last good ones if this call diverges.
+@functools.partial(jax.jit, static_argnames=("augment", "chunk_size"))
 def steps(
   state: State,
   call: _schedule.Call,
@@ -164,15 +175,16 @@ def steps(
   *,
   augment: tuple[str, ...],
   chunk_size: int,
-) -> tuple[State, jax.Array]:
-  """A call's updates, on a stack of batches; returns their summed loss too."""
+) -> tuple[State, _loop.Report]:
+  """A call's updates, on a stack of batches."""
 
   def one(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-    keys, key = keys_of(call, i)
-    seen = jax.vmap(functools.partial(_augment.apply, augment))(keys, images[i])
-    batch = Batch(seen[:, None], labels[i], call.weights[i])
-    state, loss = update(carry[0], batch, call.rates[i], key, chunk_size)
+    keys, key = step_keys(call, i)
+    views = jax.vmap(functools.partial(_augment.augment, augment))(keys, images[i])
+    batch = Batch(views[:, None], labels[i], call.weights[i])
+    state, loss = adam_step(carry[0], batch, call.rates[i], key, chunk_size)
     return state, carry[1] + loss
 
-  end = jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(())))
-  return _chunks.on_every_host(end, mesh(state.classifier, labels.shape[1], chunk_size))
+  state, loss = jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(())))
+  devices = mesh(state.classifier, labels.shape[1], chunk_size)
+  return _chunks.replicated((state, report(state, call, loss)), devices)

@@ -19,7 +19,6 @@ import numpy as np
 from experiments import RESULTS, keep
 from twinfuzz_jax import data, evaluation, kernels, models, training
 from twinfuzz_jax.report import Run, _plots
-from twinfuzz_jax.training import _loop, _steps
 
 EPOCHS, MIXED = 4, "Test images and cases"
 
@@ -43,9 +42,9 @@ def measure(run: Run) -> Iterator[Run]:
     fresh = models.create(run.config["model"], test.image_shape, 10, seed=seed)
     splits, recipe = [dataset.train, more], training.Recipe(epochs=EPOCHS, seed=seed)
     curve = []
-    for state in _loop.states(_steps.start(fresh), splits, recipe):
+    for state in training.training_states(training.initial_state(fresh), splits, recipe):
       if _loop.ends_epoch(state, sum(map(len, splits)), recipe):
-        model = _loop.on_device(state.classifier)
+        model = training.on_default_device(state.classifier)
         on_cases = right(model, cases[~taught])
         curve.append(np.concatenate([right(model, test), on_cases]).mean())
     values = keep.values(evaluation.evaluate(model, test, budget, transfer_set=frozen))
