@@ -15,9 +15,7 @@ from typing import Any
 
 from experiments import RESULTS
 from twinfuzz_jax import evaluation
-from twinfuzz_jax.pipeline import _results
-from twinfuzz_jax.pipeline.settings import _settings
-from twinfuzz_jax.pipeline.sweeps import _compare
+from twinfuzz_jax.pipeline import engine, settings, sweeps
 from twinfuzz_jax.report import Run, _runs
 
 _ALWAYS = ("dataset", "model", "norm", "seed", "fuzzer", "select", "method")
@@ -39,7 +37,7 @@ def _write(file: pathlib.Path, head: dict, runs: Iterable[str] | None = None) ->
 def cells(sweep: str) -> list[Run]:
   """The finished ones under runs/."""
   folder = pathlib.Path("runs", sweep)
-  return list(_compare.read(folder)) if folder.exists() else []
+  return list(sweeps.read_runs(folder)) if folder.exists() else []
 
 
 def values(scores: evaluation.Scores) -> dict[str, float]:
@@ -60,7 +58,7 @@ def row(config: dict, label: str, found: dict[str, float], terms: dict) -> Run:
 
 def kept(study: str) -> list[Run]:
   file = RESULTS / "studies" / f"{study}.json"
-  return list(_compare.read(file)) if file.exists() else []
+  return list(sweeps.read_runs(file)) if file.exists() else []
 
 
 def add(study: str, runs: Iterable[Run]) -> None:
@@ -71,12 +69,12 @@ def add(study: str, runs: Iterable[Run]) -> None:
       name: value
       for name, value in run.config.items()
       if name in _ALWAYS
-      or name not in _settings.FLAGS
-      or value != _settings.FLAGS[name].default
+      or name not in settings.FLAGS
+      or value != settings.FLAGS[name].default
     }
     run = Run(*_portable(run._replace(config=config)))
     every[run.source] = run
-  head = {"format_version": 1, "versions": _results.versions()}
+  head = {"format_version": 1, "versions": engine.versions()}
   lines = (json.dumps(run._asdict(), separators=(",", ":")) for run in every.values())
   _write(RESULTS / "studies" / f"{study}.json", head, lines)
 
@@ -84,7 +82,7 @@ def add(study: str, runs: Iterable[Run]) -> None:
 def main(folder: pathlib.Path) -> None:
   results = json.loads((folder / "results.json").read_text())
   if "cells" in results:
-    add(folder.name, _compare.read(folder))
+    add(folder.name, sweeps.read_runs(folder))
   else:
     del results["evaluations"], results["data"]["class_names"]
     _write(RESULTS / f"{folder.name}.json", _portable(results))

@@ -1,5 +1,6 @@
 """The package as users get it: its wheel, its layers and its Python example."""
 
+import ast
 import json
 import os
 import pathlib
@@ -9,6 +10,8 @@ import subprocess
 import sys
 
 import pytest
+
+from twinfuzz_jax.pipeline import settings
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
@@ -33,6 +36,27 @@ def test_each_layer_imports_only_from_those_below_it():
     found = re.findall(pattern, file.read_text())
     for name in set(re.findall(r"\w+", str(found))) & depth.keys() - {own}:
       assert depth[name] > depth[own], f"{file} imports {name}"
+
+
+def imports(file):
+  """The parts of each dotted name that a file imports from this project."""
+  for node in ast.walk(ast.parse(file.read_text())):
+    if isinstance(node, ast.ImportFrom) and node.module.startswith("twinfuzz_jax."):
+      yield from ([*node.module.split(".")[1:], alias.name] for alias in node.names)
+
+
+def test_no_package_reaches_into_the_private_modules_of_another():
+  for file in (ROOT / "twinfuzz_jax").glob("*/**/*.py"):
+    for package, *inside in imports(file):
+      if package != file.relative_to(ROOT).parts[1] and package[0] != "_":
+        assert not any(part[0] == "_" for part in inside), f"{file}: {package}.{inside}"
+
+
+def test_only_the_command_line_speaks_of_flags():
+  flag = re.compile(rf"(?<![\w-])--({'|'.join(settings.FLAGS)})\b")
+  for layer in " ".join(LAYERS[LAYERS.index("repair") :]).split():
+    for file in (ROOT / "twinfuzz_jax" / layer).rglob("*.py"):
+      assert not flag.findall(file.read_text()), file
 
 
 @pytest.mark.slow

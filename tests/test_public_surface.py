@@ -9,10 +9,11 @@ import importlib
 import inspect
 import pathlib
 import pkgutil
+import typing
 
 import twinfuzz_jax
 from twinfuzz_jax import models
-from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline import settings
 
 PINNED = pathlib.Path(__file__).with_name("public_surface.txt")
 
@@ -45,6 +46,9 @@ def python_lines():
     module = importlib.import_module(package)
     for name in module.__all__:
       value, full = getattr(module, name), f"{package.rpartition('.')[2]}.{name}"
+      if typing.is_typeddict(value):
+        yield from (f"{full}[{key!r}]" for key in value.__annotations__)
+        continue
       is_class = inspect.isclass(value)
       opaque = is_class and issubclass(value, Exception)
       typed = type(value).__module__ in ("typing", "collections.abc")
@@ -57,7 +61,7 @@ def python_lines():
 def lines():
   flags = (
     f"--{name}={flag.default!r}: {' '.join(flag.commands)}"
-    for name, flag in _settings.FLAGS.items()
+    for name, flag in settings.FLAGS.items()
   )
   architectures = (f"--model {name}" for name in models.ARCHITECTURES)
   return [*python_lines(), *flags, *architectures]

@@ -18,7 +18,7 @@ import numpy as np
 from experiments import RESULTS
 from twinfuzz_jax import data, evaluation, fuzzers, fuzzing, kernels, models, store
 from twinfuzz_jax.fuzzing import _cases
-from twinfuzz_jax.pipeline import _results
+from twinfuzz_jax.pipeline import engine
 from twinfuzz_jax.report import _plots
 
 NAMES = "twinfuzz noise robot cagfuzz deepxplore dlfuzz adapt deephunter".split()  # noqa: SIM905
@@ -91,7 +91,7 @@ def main() -> None:
   }
   made = {name: getattr(fuzzers, name)() for name in ([only] if only else NAMES)}
   found = json.loads((RESULTS / "fuzzers.json").read_text()) if only else {}
-  found["versions"] = _results.versions()
+  found["versions"] = engine.versions()
   for subject, (stored, model, twin) in subjects.items():
     ranges = evaluation.neuron_ranges(model, train)
     found.setdefault(subject, {})

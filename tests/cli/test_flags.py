@@ -12,7 +12,7 @@ from commands import SMALL, snapshot, twinfuzz
 
 from twinfuzz_jax import _files
 from twinfuzz_jax.cli import _flags
-from twinfuzz_jax.pipeline.settings import _flagfile, _settings
+from twinfuzz_jax.pipeline import settings
 
 
 def test_a_crash_in_a_plug_in_shows_its_line_before_any_training(tmp_path, monkeypatch):
@@ -107,7 +107,7 @@ def test_help_lists_a_commands_own_flags_without_importing_jax():
   done = subprocess.run(command, capture_output=True, text=True, check=True)
   listed = set(re.findall(r"^  --(\w+)", done.stdout, re.M))
   assert listed == {
-    name for name, flag in _settings.FLAGS.items() if "train" in flag.commands
+    name for name, flag in settings.FLAGS.items() if "train" in flag.commands
   }
   assert done.stdout.index("--epochs") < done.stdout.index("--layout")
   assert not re.search(r"\| +jax$", done.stderr, re.M)
@@ -141,7 +141,7 @@ def test_what_is_written_to_a_flagfile_reads_back(tmp_path):
       letters[i] for i in rng.integers(len(letters), size=rng.integers(1, 6))
     )
 
-  defaults = {name: flag.default for name, flag in _settings.FLAGS.items()}
+  defaults = {name: flag.default for name, flag in settings.FLAGS.items()}
   defaults = {k: v for k, v in defaults.items() if v is not None and k != "by"}
   for _ in range(200):
     values = defaults | {
@@ -151,6 +151,6 @@ def test_what_is_written_to_a_flagfile_reads_back(tmp_path):
       "fuzzer_args": {word(): word()},
       "eps": rng.random(),
     }
-    text = _flagfile.text_of(_settings.as_arguments(values))
+    text = settings.flagfile_text(settings.as_arguments(values))
     _files.write_text(tmp_path / "flags.cfg", text)
     assert _flags.parse("run", [f"--flagfile={tmp_path}/flags.cfg"])[0] == values

@@ -18,7 +18,7 @@ from commands import results, twinfuzz
 
 from twinfuzz_jax import _files
 from twinfuzz_jax.cli import _compiled, _watchdog
-from twinfuzz_jax.pipeline import _command
+from twinfuzz_jax.pipeline import _plan
 from twinfuzz_jax.store import _checkpoint
 
 
@@ -62,12 +62,12 @@ def test_every_command_explains_it_in_one_line(flags, error, message, monkeypatc
 
 def test_memory_that_runs_out_in_reading_is_not_blamed_on_the_file(flags, monkeypatch):
   np.savez("set.npz", x=brightness.images(range(9)))
-  _checkpoint.write(pathlib.Path("saved").absolute(), {"a": np.zeros(3)})
+  _checkpoint.write_checkpoint(pathlib.Path("saved").absolute(), {"a": np.zeros(3)})
   monkeypatch.setattr(_files, "_read_member", failing(of_the_system(errno.ENOMEM)))
   assert "out of memory" in twinfuzz(*flags, "--dataset=set.npz", code=2).err
   monkeypatch.setattr(_checkpoint, "_orbax", failing(MemoryError()))
   with pytest.raises(MemoryError):
-    _checkpoint.read(pathlib.Path("saved"))
+    _checkpoint.read_checkpoint(pathlib.Path("saved"))
   assert os.listdir("saved") == ["0"]
 
 
@@ -106,14 +106,14 @@ def test_a_plug_in_that_exits_is_no_failed_gate(flags):
 
 
 def test_the_second_of_two_commands_started_together_is_told_so(flags, monkeypatch):
-  make_plan = _command._make_plan
+  make_plan = _plan.plan
 
   def overtaken(*arguments):
-    monkeypatch.setattr(_command, "_make_plan", make_plan)
+    monkeypatch.setattr(_plan, "plan", make_plan)
     twinfuzz(*flags, "--workdir=w")
     return make_plan(*arguments)
 
-  monkeypatch.setattr(_command, "_make_plan", overtaken)
+  monkeypatch.setattr(_plan, "plan", overtaken)
   assert "w is in use" in twinfuzz(*flags, "--workdir=w", code=2).err
 
 

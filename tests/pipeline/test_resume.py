@@ -123,9 +123,9 @@ def test_a_checkpoint_keeps_any_array_and_the_state_before_it(tmp_path):
     "flag": np.array(True),
   }
   for _ in range(3):
-    _checkpoint.write(tmp_path, arrays)
+    _checkpoint.write_checkpoint(tmp_path, arrays)
   assert sorted(os.listdir(tmp_path)) == ["1", "2"]
-  for name, array in _checkpoint.read(tmp_path).items():
+  for name, array in _checkpoint.read_checkpoint(tmp_path).items():
     np.testing.assert_array_equal(array, arrays[name], strict=True)
 
 
@@ -181,9 +181,9 @@ def test_resuming_does_not_hasten_giving_up(twins, sample):
 
 
 def test_a_checkpoint_with_no_room_leaves_the_last_one(tmp_path, monkeypatch):
-  _checkpoint.write(tmp_path, {"a": np.zeros(3)})
+  _checkpoint.write_checkpoint(tmp_path, {"a": np.zeros(3)})
   usage = shutil.disk_usage(tmp_path)._replace(free=2**21)
   monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
   with pytest.raises(OSError, match="No space"):
-    _checkpoint.write(tmp_path, {"a": np.ones(2**18)})
+    _checkpoint.write_checkpoint(tmp_path, {"a": np.ones(2**18)})
   assert os.listdir(tmp_path) == ["0"]

@@ -12,10 +12,9 @@ import pytest
 from brightness import EVALUATE
 from commands import results, twinfuzz
 
-from twinfuzz_jax import InputError, attacks, kernels, models, training
+from twinfuzz_jax import InputError, attacks, kernels, models, repair, training
 from twinfuzz_jax._runtime import _chunks, _resume
 from twinfuzz_jax.attacks import _names
-from twinfuzz_jax.pipeline.stages import _fuzzing
 from twinfuzz_jax.selection import _mutants
 
 LEAVES = ["Leaf_Blight", "Leaf_Curl", "Leaf_healthy", "Leaf_Spot"]
@@ -246,8 +245,8 @@ def test_trainings_from_one_start_keep_separate_checkpoints(sample):
 
 def test_no_round_shares_its_random_numbers_with_another_seed():
   pairs = [(seed, number) for seed in range(20) for number in range(1, 20)]
-  assert len({_fuzzing.seed_of_round(*pair) for pair in pairs}) == len(pairs)
-  assert _fuzzing.seed_of_round(7, 1) == 7
+  assert len({repair.seed_of_round(*pair) for pair in pairs}) == len(pairs)
+  assert repair.seed_of_round(7, 1) == 7
 
 
 @pytest.mark.parametrize("kernel", [kernels.ssim, kernels.distance])

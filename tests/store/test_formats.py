@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from commands import results, snapshot, twinfuzz
 
-from twinfuzz_jax import data, models
+from twinfuzz_jax import data, models, store
 
 ARCHIVE = pathlib.Path(__file__).parents[1] / "format1/workdirs.tar.xz"
 slow = pytest.mark.slow
@@ -40,6 +40,7 @@ def test_a_finished_directory_opens_whole_and_redoes_nothing(stored):
   np.testing.assert_array_equal(
     subject(cases["images"]).argmax(1), cases["predictions"]
   )
+  assert len(store.read(workdir).cases()) == len(cases["labels"])
   assert "| Clean |" in twinfuzz("compare", workdir, f"--workdir={stored}/table").out
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from absl import flags
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline.settings import _flagfile, _settings, _values
-from twinfuzz_jax.pipeline.settings._settings import COMMANDS, FLAGS, OPERANDS
+from twinfuzz_jax.pipeline import settings
+from twinfuzz_jax.pipeline.settings import COMMANDS, FLAGS, OPERANDS, Given
 
 
-def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def parse(command: str, arguments: Sequence[str]) -> tuple[Given, list[str]]:
   """The flags and the operands. A flagfile may serve several commands."""
   given, stray = _read(command, arguments)
   most = {"sweep": 1, "compare": len(stray)}.get(command, 0)
@@ -32,20 +32,20 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
   return given, stray
 
 
-def of_a_cell(arguments: Sequence[str]) -> dict[str, Any]:
+def of_a_cell(arguments: Sequence[str]) -> Given:
   given, stray = _read("run", arguments)
   if stray:
     raise _errors.InputError(f"Unexpected argument {stray[0]!r}.")
   return given
 
 
-def _read(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def _read(command: str, arguments: Sequence[str]) -> tuple[Given, list[str]]:
   values = flags.FlagValues()
   for name, flag in FLAGS.items():
     define: Any = flags.DEFINE_string if flag.parse else flags.DEFINE_boolean
     define(name, None, flag.help, flag_values=values)
   try:
-    _, *stray = values([command, *_flagfile.expand(arguments)])
+    _, *stray = values([command, *settings.expand_flagfiles(arguments)])
   except (flags.Error, UnicodeError) as error:
     cause = str(error).rstrip(".")
     raise _errors.InputError(f"{cause}. See: twinfuzz {command} --help") from error
@@ -72,8 +72,8 @@ def usage() -> str:
   )
 
 
-def _entry(name: str, flag: _settings.Flag) -> str:
-  default = "" if flag.default in (None, False) else f"={_values.show(flag.default)}"
+def _entry(name: str, flag: settings.Flag[Any]) -> str:
+  default = "" if flag.default in (None, False) else f"={settings.show(flag.default)}"
   if flag.default is True:
     name, default = f"no{name}", ""
   start = f"  --{name}{default}".ljust(29) + " "

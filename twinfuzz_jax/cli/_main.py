@@ -12,7 +12,7 @@ from twinfuzz_jax import _errors
 from twinfuzz_jax._errors import GATE_FAILED, MISTAKE
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.cli import _flags, _streams
-from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline import settings
 
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 
@@ -21,7 +21,9 @@ def _reported(error: BaseException) -> int:
   """Tells the user of an error, and returns the exit code for it."""
   code, message = _errors.outcome_of(error)
   print(
-    f"Error: {message}" if code == MISTAKE else message, file=sys.stderr, flush=True
+    f"Error: {settings.as_flags(message)}" if code == MISTAKE else message,
+    file=sys.stderr,
+    flush=True,
   )
   return code
 
@@ -34,8 +36,8 @@ def _run(arguments: Sequence[str]) -> int:
   if command == "--version":
     print(twinfuzz_jax.__version__)
     return 0
-  if command not in _settings.COMMANDS:
-    raise _errors.unknown("command", command, _settings.COMMANDS)
+  if command not in settings.COMMANDS:
+    raise _errors.unknown("command", command, settings.COMMANDS)
   if _HELP & set(rest):
     print(_flags.help_of(command))
     return 0
@@ -47,18 +49,17 @@ def _run(arguments: Sequence[str]) -> int:
 
   from twinfuzz_jax import data, kernels
   from twinfuzz_jax.cli import _compiled, _watchdog
-  from twinfuzz_jax.pipeline import _command
-  from twinfuzz_jax.pipeline.sweeps import _compare, _sweep
+  from twinfuzz_jax.pipeline import commands, sweeps
 
   kernels.use_all_cores()
   _compiled.keep_in(data.cache_root() / "compiled")
   with _watchdog.watching(lambda error: os._exit(_reported(error))):
     if command == "sweep":
-      outcome = _sweep.execute(pathlib.Path(*operands), given, _flags.of_a_cell)
+      outcome = sweeps.sweep(pathlib.Path(*operands), given, _flags.of_a_cell)
     elif command == "compare":
-      outcome = _compare.execute(operands, given)
+      outcome = sweeps.compare(operands, given)
     else:
-      outcome = _command.execute(command, given)
+      outcome = commands.execute(command, given)
   if jax.process_index() == 0:
     print(outcome.summary)
   return outcome.code

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import tqdm
 
 from twinfuzz_jax._runtime import _progress
+from twinfuzz_jax.pipeline import settings
 
 
 class _Forgiving:
@@ -48,7 +49,7 @@ class _Console(logging.Handler):
     self._warned: set[str] = set()
 
   def emit(self, record: logging.LogRecord) -> None:
-    text = record.getMessage()
+    text = settings.as_flags(record.getMessage())
     if record.levelno >= logging.WARNING:
       if text in self._warned:
         return

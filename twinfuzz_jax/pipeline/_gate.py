@@ -1,56 +1,46 @@
-"""The floors of `evaluate`, and of `run`'s rounds."""
+"""The floors of `evaluate`, which decide its exit code."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from twinfuzz_jax import _errors
+from twinfuzz_jax import _errors, store
 from twinfuzz_jax.pipeline import _results
-from twinfuzz_jax.pipeline.engine._job import GIVEN, HARDENED, RESISTANT, RETRAINED
-from twinfuzz_jax.pipeline.settings import _settings
-
-
-def floors(settings: _settings.Settings) -> dict[str, float]:
-  given = {gate: getattr(settings, gate) for gate in _settings.GATES}
-  return {gate: floor for gate, floor in given.items() if floor is not None}
+from twinfuzz_jax.pipeline.engine import GIVEN, HARDENED, RESISTANT, RETRAINED, Job
 
 
 def choose(
-  gates: Mapping[str, float],
-  evaluations: list[dict[str, Any]],
-  named: str | None,
-  labelled: bool,
+  job: Job,
+  floors: Mapping[str, float],
+  evaluations: Sequence[store.Evaluation],
+  named: bool,
 ) -> str:
-  """The model to judge: the one `named` by --model, else the one a user would ship."""
-  if "min_clean" in gates and not labelled:
+  """The model to judge: --model if it was `named`, else the one a user would ship."""
+  if "min_clean" in floors and not job.inputs.labelled:
     raise _errors.InputError(
       "--min_clean cannot be judged: the images have no labels, and a model always "
       "agrees with itself. Add labels, or gate on --min_white_box alone."
     )
   by_name = {about["model"]: about for about in evaluations}
-  order = (named, HARDENED, RETRAINED, RESISTANT, GIVEN, *by_name)
+  first = [job.subject] if named and not job.inputs.trains_twins else []
+  order = (*first, HARDENED, RETRAINED, RESISTANT, GIVEN, *by_name)
   name = next(n for n in order if n in by_name)
-  if "min_transfer" in gates and "transfer" not in by_name[name]["stages"]:
+  if "min_transfer" in floors and "transfer" not in by_name[name]["stages"]:
     raise _errors.InputError(f"--min_transfer cannot be judged. {_results.NO_TRANSFER}")
-  return by_name[name]["model"]
-
-
-def met(gates: Mapping[str, float], values: Mapping[str, float]) -> dict[str, bool]:
-  return {g: values[g.removeprefix("min_")] >= floor for g, floor in gates.items()}
+  return name
 
 
 def judge(
-  gates: Mapping[str, float], scores: Mapping[str, Any]
+  floors: Mapping[str, float], scores: store.ModelScores
 ) -> tuple[list[str], bool]:
   """A line for each floor, and whether all are met."""
   values = {
-    "clean": scores["clean"],
-    "transfer": min((scores["transfer"] or {}).values(), default=0.0),
-    "white_box": scores["white_box"]["worst_case"],
+    "min_clean": scores["clean"],
+    "min_transfer": min((scores["transfer"] or {}).values(), default=0.0),
+    "min_white_box": scores["white_box"]["worst_case"],
   }
-  verdicts = met(gates, values)
+  passed = {gate: values[gate] >= floor for gate, floor in floors.items()}
   lines = [
-    f"{'Passed' if ok else 'FAILED'} --{gate}={gates[gate]:g}: `{scores['model']}` "
-    f"scores {values[gate.removeprefix('min_')]:.4f}."
-    for gate, ok in verdicts.items()
+    f"{'Passed' if ok else 'FAILED'} --{gate}={floors[gate]:g}: `{scores['model']}` "
+    f"scores {values[gate]:.4f}."
+    for gate, ok in passed.items()
   ]
-  return lines, all(verdicts.values())
+  return lines, all(passed.values())

@@ -2,11 +2,10 @@
 
 import shlex
 from collections.abc import Collection
-from typing import Any
 
-from twinfuzz_jax import _errors, _plugins, evaluation, store
-from twinfuzz_jax.pipeline.engine import _keys
-from twinfuzz_jax.pipeline.engine._job import (
+from twinfuzz_jax import _errors, _plugins, store
+from twinfuzz_jax.pipeline import engine, stages
+from twinfuzz_jax.pipeline.engine import (
   CONTROL,
   GIVEN,
   MODELS,
@@ -14,17 +13,7 @@ from twinfuzz_jax.pipeline.engine._job import (
   VULNERABLE,
   Job,
 )
-from twinfuzz_jax.pipeline.inputs import _class_order
-from twinfuzz_jax.pipeline.stages import (
-  _fuzzing,
-  _hardening,
-  _ranking,
-  _retraining,
-  _rounds,
-  _scoring,
-  _training,
-)
-from twinfuzz_jax.pipeline.stages._scoring import Scored
+from twinfuzz_jax.pipeline.stages import Scored
 
 
 def _directory_models(job: Job) -> list[Scored]:
@@ -39,46 +28,44 @@ def _directory_models(job: Job) -> list[Scored]:
   return [Scored(name) for name in names]
 
 
-def plan(job: Job, command: str, visitor: Scored | None) -> list[dict[str, Any]]:
-  """Fills `job.planned`; returns the evaluations that the command makes."""
+def _add_stages(job: Job, extra: Scored | None) -> list[store.Evaluation]:
+  command = job.command
   if command == "train":
-    _training.add_twins(job)
+    stages.add_twins(job)
   if command in ("run", "fuzz"):
-    _fuzzing.add_fuzzing(job)
-  if command in ("run", "retrain") and _rounds.wanted(job):
-    _rounds.add_rounds(job)
+    stages.add_fuzzing(job)
+  if command in ("run", "retrain") and stages.wants_rounds(job):
+    stages.add_rounds(job)
   elif command == "run":
-    _retraining.add_retraining(job, RETRAINED)
-    _retraining.add_retraining(job, CONTROL)
+    stages.add_retraining(job, RETRAINED)
+    stages.add_retraining(job, CONTROL)
   elif command == "retrain":
-    name = CONTROL if job.settings.cases == "none" else RETRAINED
-    _retraining.add_retraining(job, name)
+    stages.add_retraining(job, CONTROL if job.settings.cases == "none" else RETRAINED)
   if command == "prioritize":
-    _ranking.add_ranking(job)
+    stages.add_ranking(job)
   if command == "harden" or (command == "run" and job.settings.harden):
-    _hardening.add_hardening(job)
+    stages.add_hardening(job)
   if command not in ("run", "evaluate"):
     return []
-  scored = [visitor] if visitor else _directory_models(job)
-  return _scoring.add_scoring(job, scored, command)
+  return stages.add_scoring(job, [extra] if extra else _directory_models(job))
 
 
-def contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
+def _contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
   """How this command's flags and inputs differ from a finished stage's."""
   key = job.finished[name].key
   if name in job.planned:
-    return _keys.differences(key, job.planned[name].key)
-  return _keys.differences(key, job.facts.shared_with(key, given))
+    return engine.differences(key, job.planned[name].key, whole=True)
+  return engine.differences(key, job.keys.now(key, given), whole=False)
 
 
-def keep_matching(job: Job, source: store.Workdir, given: Collection[str]) -> bool:
-  """Forgets the stages of `source` that no longer hold; says whether there were any."""
-  before = len(job.finished)
-  for name, record in source.stages.items():
+def _drop_stale(job: Job, given: Collection[str]) -> bool:
+  """Forgets the stages of --from that no longer hold; says whether there were any."""
+  before, theirs = len(job.finished), job.source.stages
+  for name, record in theirs.items():
     if name in job.finished and name not in job.workdir.stages:
       # A stage of the same name that this directory made is no input of the source's.
-      same = all(job.finished.get(each) == source.stages[each] for each in record.after)
-      if not same or contradictions(job, name, given):
+      same = all(job.finished.get(read) == theirs[read] for read in record.after)
+      if not same or _contradictions(job, name, given):
         del job.finished[name]
   return len(job.finished) < before
 
@@ -88,18 +75,19 @@ def _scoring_as_it_is(job: Job, source: store.Workdir, lost: list[str]) -> str:
   intact = [name for name in lost if not source.altered(name)]
   if not intact:
     return f"`twinfuzz run --from={source.path}` makes them again."
-  model, s = source.flags.get("model", ""), job.settings
-  code = model if _plugins.is_reference(model) else s.definition
+  model = source.flags.get("model", "")
+  code = model if _plugins.is_reference(model) else job.settings.definition
   flags = [f"--from={source.path}", f"--model={source.path}/models/{intact[-1]}"]
   flags += [f"--definition={code}"] if code else []
   return (
-    f"To score a model as it is, give `evaluate` these settings, a new --workdir and: "
+    "To score a model as it is, give `evaluate` these settings, a new --workdir and: "
     f"{shlex.join(flags)}. `twinfuzz run --from` trains new ones."
   )
 
 
-def check_models_kept(job: Job, source: store.Workdir) -> None:
+def _check_models_kept(job: Job) -> None:
   """`evaluate` trains nothing, so it must not lose a model by branching."""
+  source = job.source
   if lost := [name for name in MODELS if name in source.stages and not job.has(name)]:
     raise _errors.InputError(
       f"With these settings, {' and '.join(lost)} of {source.path} would have to be "
@@ -107,60 +95,65 @@ def check_models_kept(job: Job, source: store.Workdir) -> None:
     )
 
 
-def _branching(job: Job, stale: Collection[str], trains: bool) -> str:
+def _branching(job: Job, stale: Collection[str], needs_models: bool) -> str:
   """How to go on, when these finished stages no longer hold."""
   workdir, lost = job.workdir, set(stale)
   for name, record in workdir.stages.items():  # Each comes after those that it read.
     if lost.intersection(record.after):
       lost.add(name)
-  if not trains and (names := [name for name in MODELS if name in lost]):
+  if needs_models and (names := [name for name in MODELS if name in lost]):
     return _scoring_as_it_is(job, workdir, names)
   return f"To branch, replace --workdir with {shlex.quote(f'--from={workdir.path}')}."
 
 
-def check(job: Job, given: Collection[str], *, trains: bool) -> None:
-  """Refuses a command that contradicts its directory, or would overwrite something.
-
-  `trains` is false if the command needs the directory's models and makes none.
-  """
+def _check(job: Job, given: Collection[str], needs_models: bool) -> None:
+  """Refuses a command that contradicts its directory, or would overwrite something."""
   workdir = job.workdir
-  stale = {n: found for n in workdir.stages if (found := contradictions(job, n, given))}
+  stale = {
+    n: found for n in workdir.stages if (found := _contradictions(job, n, given))
+  }
   if stale:
     name, reasons = next(iter(stale.items()))
     raise _errors.InputError(
       f"This contradicts the finished stage `{name}` of {workdir.path}: "
-      f"{'; '.join(reasons)}. Nothing was changed. {_branching(job, stale, trains)}"
+      f"{'; '.join(reasons)}. Nothing was changed. "
+      + _branching(job, stale, needs_models)
     )
-  read = {each for stage in job.planned.values() for each in (stage.name, *stage.after)}
+  read = {name for stage in job.planned.values() for name in (stage.name, *stage.after)}
   for name in sorted(read & workdir.stages.keys()):
     if file := workdir.altered(name):
       raise _errors.InputError(
         f"{file} is missing or has changed since the stage `{name}` wrote it. Restore "
-        f"it, or do without it. {_branching(job, [name], trains)}"
+        f"it, or do without it. {_branching(job, [name], needs_models)}"
       )
   outputs = [store.RESULTS, store.FLAGS, store.REPORT]
-  outputs += [each for stage in job.planned.values() for each in stage.outputs]
-  outputs += [each for record in job.finished.values() for each in record.outputs]
+  outputs += [path for stage in job.planned.values() for path in stage.outputs]
+  outputs += [path for record in job.finished.values() for path in record.outputs]
   workdir.check_free(outputs)
 
 
-def warn_if_near_chance(job: Job, visitor: Scored | None) -> None:
-  """A trained model that guesses has most likely been given the wrong input."""
-  inputs = job.inputs
-  given = {
-    "--model": visitor.visitor if visitor else job.given(GIVEN),
-    "--vulnerable": inputs.vulnerable,
-  }
-  for flag, model in given.items():
-    if model is None or not inputs.labelled:
-      continue
-    part = _class_order.sample(model, inputs.dataset.train)
-    predictions = evaluation.predict(model, part, chunk_size=job.settings.chunk_size)
-    accuracy = evaluation.Accuracy.of(predictions == part.labels)
-    chance = 1 / model.num_classes
-    if accuracy.value <= chance + 0.15 * (1 - chance):
-      inputs.warnings.append(
-        f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which "
-        "is near chance. Check its preprocessing (--mean, --std, --channel_order, "
-        "--image_size, --resize) and the order of its classes (--class_names)."
-      )
+def plan(
+  job: Job, given: Collection[str], extra: Scored | None
+) -> list[store.Evaluation]:
+  """Fills `job.planned` and checks it; returns the evaluations that the command makes.
+
+  Args:
+    job: The command.
+    given: The flags that no finished stage may contradict.
+    extra: A model that `evaluate` brings from outside the directory.
+  """
+  source, needs_models = job.source, job.command == "evaluate" and not extra
+  if source is not job.workdir:
+    intact = {n: record for n, record in source.stages.items() if not source.altered(n)}
+    job.finished = intact | job.workdir.stages
+  _drop_stale(job, given)
+  # The plan depends on what is reused, and what may be reused on the plan.
+  while True:
+    if needs_models:
+      _check_models_kept(job)
+    job.planned.clear()
+    evaluations = _add_stages(job, extra)
+    if not _drop_stale(job, given):
+      break
+  _check(job, given, needs_models)
+  return evaluations

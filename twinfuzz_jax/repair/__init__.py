@@ -11,16 +11,26 @@ from twinfuzz_jax.repair._hardeners import (
   trades,
 )
 from twinfuzz_jax.repair._retrain import retrain
+from twinfuzz_jax.repair._rounds import (
+  Rounds,
+  meets,
+  rounds,
+  seed_of_round,
+  selected_count,
+  validate,
+)
 
 # The other names above serve this project's own layers, and may change.
 __all__ = [
   "Check",
   "Hardened",
   "Hardener",
+  "Rounds",
   "corpus",
   "fast_fgsm",
   "harden",
   "pgd",
   "retrain",
+  "rounds",
   "trades",
 ]

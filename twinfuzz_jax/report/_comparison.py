@@ -74,7 +74,7 @@ def _tables(group: Group) -> Iterator[_Table]:
       yield _Table(": ".join(filter(None, (group.title, kind))), ["", *table], rows)
 
 
-def markdown(groups: Sequence[Group]) -> str:
+def comparison_markdown(groups: Sequence[Group]) -> str:
   def text(words: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(words.split()))
 
@@ -100,7 +100,7 @@ def _page_wide(table: _Table) -> Iterator[_Table]:
     yield _Table(title, head, [row for row in rows if any(row[1:])])
 
 
-def latex(groups: Sequence[Group]) -> str:
+def comparison_latex(groups: Sequence[Group]) -> str:
   """Tables to `\\input`. They need no package."""
 
   def text(words: str) -> str:
@@ -124,7 +124,7 @@ def latex(groups: Sequence[Group]) -> str:
   return "\n".join(lines)
 
 
-def records(groups: Sequence[Group]) -> Iterator[list[Any]]:
+def comparison_records(groups: Sequence[Group]) -> Iterator[list[Any]]:
   """A header, then a row for each estimate. Scores are fractions."""
   yield ["group", "column", "control", "measure", "mean", "low", "high", "seeds"]
   for group in groups:
@@ -135,7 +135,7 @@ def records(groups: Sequence[Group]) -> Iterator[list[Any]]:
           yield [group.title, name, control, measure, mean, *ends, seeds]
 
 
-def plots(groups: Sequence[Group]) -> Plots:
+def comparison_plots(groups: Sequence[Group]) -> Plots:
   def plot(table: _pooling.Table, measure: str) -> Markup:
     found = {name: each[measure] for name, each in table.items() if measure in each}
     scale = _scale(measure)
@@ -152,7 +152,7 @@ def plots(groups: Sequence[Group]) -> Plots:
   ]
 
 
-def files(drawn: Plots) -> Mapping[str, str]:
+def comparison_files(drawn: Plots) -> Mapping[str, str]:
   """Each plot's file by name: its group's number, and its measure."""
   return {
     f"{i}-{re.sub('[^a-z0-9]+', '_', measure.lower())}.svg": _plots.standalone(plot)
@@ -161,7 +161,9 @@ def files(drawn: Plots) -> Mapping[str, str]:
   }
 
 
-def page(groups: Sequence[Group], drawn: Plots, runs: Sequence[_runs.Run]) -> str:
+def comparison_page(
+  groups: Sequence[Group], drawn: Plots, runs: Sequence[_runs.Run]
+) -> str:
   def cell(text: str) -> Any:
     mean, sign, reach = text.partition(" \N{PLUS-MINUS SIGN}")
     return [mean, tag("small", sign + reach)] if sign else mean

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from twinfuzz_jax import store
 from twinfuzz_jax.report import _gallery, _plots, _ranking, _robustness, _text
 from twinfuzz_jax.report._html import Markup, bar, note, prose, section, table, tag
 from twinfuzz_jax.report._text import Results, percent
@@ -80,11 +81,15 @@ def _scores(results: Results) -> Markup | None:
       ),
     ]
     if on_cases:
-      cases = entry.get("cases", {"accuracy": None, "size": 0})
-      row.append([percent(cases["accuracy"]), tag("small", f"of {cases['size']:,}")])
+      cases = entry.get("cases")
+      accuracy, size = (cases["accuracy"], cases["size"]) if cases else (None, 0)
+      row.append([percent(accuracy), tag("small", f"of {size:,}")])
     rows.append(row)
   if gain := results["gain_over_control"]:
-    gains = [gain["clean"], gain["white_box"]["worst_case"]]
+    gains: list[store.Difference | None] = [
+      gain["clean"],
+      gain["white_box"]["worst_case"],
+    ]
     gains += [(gain["transfer"] or {}).get(k) for k in names]
     cells = [
       g
@@ -117,7 +122,7 @@ def _classes(results: Results) -> Markup:
   return tag("details", summary, table(["Class", *scored], rows))
 
 
-def _over_time(fuzz: Results) -> Markup | None:
+def _over_time(fuzz: store.Fuzzing) -> Markup | None:
   if not fuzz["timeline"]:
     return None
   seconds, _, cases, faults, broken = zip((0,) * 5, *fuzz["timeline"], strict=True)
@@ -135,7 +140,7 @@ def _over_time(fuzz: Results) -> Markup | None:
   )
 
 
-def _confusions(fuzz: Results, names: Sequence[str]) -> Markup | None:
+def _confusions(fuzz: store.Fuzzing, names: Sequence[str]) -> Markup | None:
   if not (pairs := fuzz["confusions"]):
     return None
   rows = [
@@ -156,7 +161,7 @@ def _confusions(fuzz: Results, names: Sequence[str]) -> Markup | None:
   )
 
 
-def _filters(fuzz: Results) -> Markup:
+def _filters(fuzz: store.Fuzzing) -> Markup:
   def funnel(start: str, removed: Mapping[str, int], end: str, left: int) -> Markup:
     total = sum(removed.values()) + left
     rows: list[Any] = [[start, f"{total:,}", bar(1.0 if total else 0.0)]]
@@ -181,7 +186,7 @@ def _filters(fuzz: Results) -> Markup:
   )
 
 
-def _coverage(fuzz: Results) -> Markup | None:
+def _coverage(fuzz: store.Fuzzing) -> Markup | None:
   if "coverage" not in fuzz:
     return None
   rows = [
@@ -248,12 +253,15 @@ def render(
   top: Mapping[str, np.ndarray] | None,
 ) -> str:
   config = results["config"]
-  visitor = results["models"].get("model", {}).get("path")
-  names = (visitor or config["black_box"] or config["model"], config["dataset"])
+  given = results["models"].get("model")
+  names = (
+    (given and given["path"]) or config["black_box"] or config["model"],
+    config["dataset"],
+  )
   model, dataset = (pathlib.PurePath(name).name for name in names)
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
-  budget = _text.budget(config["norm"], config["eps"])
+  budget = _text.threats(results)
   first, *rest = _text.verdict(results) or ["Nothing has been run yet."]
   return document(
     title,
@@ -267,6 +275,7 @@ def render(
     ),
     (tag("p", prose(text), class_="warning") for text in results["warnings"]),
     _scores(results),
+    _robustness.by_threat(results),
     _robustness.sections(results),
     _ranking.sections(results, top),
     _fuzzing(results, finds),

@@ -197,7 +197,9 @@ def _on_axes(run: Run, by: Sequence[str]) -> dict[str, Run]:
   parts: dict[str, list[str]] = {}
   for model in [name for name in run.values if name] or [""]:
     scoring = {
-      k: v for k, v in run.terms[model].items() if k in ("suite", "attack_size")
+      k: v
+      for k, v in run.terms[model].items()
+      if k in ("suite", "attack_size", "threats")
     }
     settings = run.config | scoring
     words = (

@@ -34,7 +34,7 @@ def _top(results: Results, top: Mapping[str, np.ndarray]) -> Markup:
   )
 
 
-def _metrics(found: Results) -> list[Markup]:
+def _metrics(found: Mapping[str, Any]) -> list[Markup]:
   orders = [found[name] for name in _ORDERS]
 
   def row(name: Any, values: Any) -> list[Any]:

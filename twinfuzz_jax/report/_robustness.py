@@ -1,5 +1,6 @@
 """The page's sections on how robustness falls, on rounds, and on hardening."""
 
+from twinfuzz_jax import store
 from twinfuzz_jax.report import _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
 from twinfuzz_jax.report._text import Results, percent
@@ -7,8 +8,39 @@ from twinfuzz_jax.report._text import Results, percent
 _WORST = 5
 
 
-def _by_eps(results: Results) -> Markup:
-  curves = {name: entry["by_eps"] for name, entry in results["models"].items()}
+def by_threat(results: Results) -> list[Markup]:
+  """For each threat, a table of the models' accuracy at each level."""
+  tables: dict[str, dict[str, store.ThreatScores]] = {}
+  for model, entry in results["models"].items():
+    for name, found in entry.get("threats", {}).items():
+      title = _text.describe_threat(name, found["limit"], found["unit"])
+      tables.setdefault(title, {})[model] = found
+  parts = []
+  for title, by_model in tables.items():
+    first = next(iter(by_model.values()))
+    levels = [
+      [f"Level {i}", tag("small", f"{severity:.3g} {first['unit']}")]
+      for i, severity in enumerate(first["levels"])
+    ]
+    rows = [
+      [model, *map(percent, found["by_level"]), tag("b", percent(found["worst_case"]))]
+      for model, found in by_model.items()
+    ]
+    about = note(
+      f"On {first['images']:,} images. A level is one random change of that severity; "
+      "the worst case is a search within the limit."
+    )
+    head = ["Model", *levels, "Worst case"]
+    parts.append(section(f"Under {title}", table(head, rows), about))
+  return parts
+
+
+def _by_eps(results: Results) -> Markup | None:
+  curves = {
+    name: c for name, entry in results["models"].items() if (c := entry["by_eps"])
+  }
+  if not curves:
+    return None
   series = {k: (c["eps"], [100 * v for v in c["accuracy"]]) for k, c in curves.items()}
   measure = _text.measure(results)
   return section(
@@ -57,8 +89,8 @@ def _hardening(results: Results) -> Markup | None:
     return None
   epochs = [check["epochs"] for check in checks]
   series = {
-    label: (epochs, [100 * check[key] for check in checks])
-    for key, label in (("clean", "clean"), ("white_box", "white-box"))
+    "clean": (epochs, [100 * check["clean"] for check in checks]),
+    "white-box": (epochs, [100 * check["white_box"] for check in checks]),
   }
   return section(
     "Hardening",
@@ -70,9 +102,12 @@ def _hardening(results: Results) -> Markup | None:
 def _rounds(results: Results) -> list[Markup]:
   if not (rounds := results["saved_models"].get("retrained", {}).get("rounds")):
     return []
+  columns = zip(
+    *((r["clean"], r["transfer"], r["white_box"]) for r in rounds), strict=True
+  )
   scores = {
-    key.replace("_", "-"): (range(len(rounds)), [100 * each[key] for each in rounds])
-    for key in ("clean", "transfer", "white_box")
+    name: (range(len(rounds)), [100 * value for value in column])
+    for name, column in zip(("clean", "transfer", "white-box"), columns, strict=True)
   }
   label = f"validation {_text.measure(results)}, %"
   parts = [

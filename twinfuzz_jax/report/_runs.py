@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinfuzz_jax import store
+
 Values = dict[str, float]  # By measure.
 
 CLEAN, WHITE_BOX, TRANSFER = "Clean", "White-box", "Transfer"
@@ -31,7 +33,7 @@ class Run(NamedTuple):
   contents: str = ""  # A hash of the weights, data and code that its flags name.
 
   @classmethod
-  def of(cls, source: str, results: Mapping[str, Any]) -> "Run":
+  def of(cls, source: str, results: store.Results) -> "Run":
     config: dict[str, Any] = {}
     for name, value in results["config"].items():
       keys = value.items() if isinstance(value, dict) else ()
@@ -44,9 +46,13 @@ class Run(NamedTuple):
       transfer = {f"{TRANSFER}, {k}": v for k, v in (entry["transfer"] or {}).items()}
       white_box = {WHITE_BOX: entry["white_box"]["worst_case"]}
       values[model] = {CLEAN: entry["clean"], **transfer, **white_box}
-      if "cases" in entry and entry["cases"]["size"]:
-        values[model]["On the cases"] = entry["cases"]["accuracy"]
+      by_threat = entry.get("threats", {})
+      values[model] |= {f"Under {n}": t["worst_case"] for n, t in by_threat.items()}
+      if "cases" in entry and (on_cases := entry["cases"]["accuracy"]) is not None:
+        values[model]["On the cases"] = on_cases
+      limits = ",".join(f"{name}={t['limit']:g}" for name, t in by_threat.items())
       terms[model] = terms[""] | {
+        "threats": limits or "the ball",
         "test_size": entry["sizes"]["clean"],
         "suite": entry["suite"],
         "attack_args": zlib.crc32(
@@ -57,8 +63,9 @@ class Run(NamedTuple):
     return cls(source, config, values, terms, results.get("contents", ""))
 
 
-def _own_values(results: Mapping[str, Any]) -> Values:
-  fuzz, found = results["fuzz"] or {}, (results["ranking"] or {}).get("metrics")
+def _own_values(results: store.Results) -> Values:
+  fuzz: Mapping[str, Any] = results["fuzz"] or {}
+  found = results["ranking"] and results["ranking"]["metrics"]
   values = {title: fuzz[key] for key, title in _OF_FUZZING.items() if key in fuzz}
   for name, shares in fuzz.get("coverage", {}).items():
     values[f"Coverage, {name}"] = shares["cases"]

@@ -2,10 +2,9 @@
 
 import pathlib
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
-Results = Mapping[str, Any]
+from twinfuzz_jax import store
+from twinfuzz_jax.store import Results
 
 _FEW_SEEDS = 0.01  # As a share of the candidates.
 REMOVED = {
@@ -40,11 +39,29 @@ STOPPED = {
 }
 
 
-def budget(norm: str, eps: float) -> str:
+def _ball(norm: str, eps: float) -> str:
   levels = eps * 255
   exact = eps not in (0, 0.2, 0.4, 0.6, 0.8, 1) and abs(levels - round(levels)) < 1e-9
   size = f"{round(levels)}/255" if exact else f"{eps:g}"
   return f"{'Linf' if norm == 'linf' else 'L2'} eps {size}"
+
+
+def describe_threat(name: str, limit: float, unit: str) -> str:
+  if name in ("linf", "l2"):
+    return _ball(name, limit)
+  return f"{name} up to {limit:g} {unit}".strip()
+
+
+def threats(results: Results, scores: store.ModelScores | None = None) -> str:
+  """What an evaluation was made under; by default, the latest."""
+  config, latest = results["config"], results["evaluations"][-1:]
+  scores = scores or next(iter(latest), None)
+  if scores and (found := scores.get("threats")):
+    limits = (describe_threat(n, t["limit"], t["unit"]) for n, t in found.items())
+    return " and ".join(limits)
+  if not scores and config.get("threats"):
+    return ", ".join(config["threats"])
+  return _ball(config["norm"], config["eps"])
 
 
 def percent(value: float | None) -> str:
@@ -68,18 +85,19 @@ def commands(results: Results) -> list[str]:
   return [shlex.join(["twinfuzz", *each, *chained]) for each in results["commands"]]
 
 
-def _losses(fuzz: Results, what: str, left: int) -> str:
+def _losses(fuzz: store.Fuzzing, what: str, left: int) -> str:
   """What each filter removed of the candidates or mutants, and how to lose fewer."""
-  removed = fuzz[f"{what}_removed"]
+  removed = fuzz["candidates_removed" if what == "candidates" else "mutants_removed"]
   if not any(removed.values()):
     return f"It stopped because {STOPPED[fuzz['stopped_by']]}."
   causes = ", ".join(f"{name} removed {n:,}" for name, n in removed.items() if n)
-  remedy = (_REMEDIES | fuzz["remedies"]).get(max(removed, key=removed.get), "")
+  remedy = (_REMEDIES | fuzz["remedies"]).get(
+    max(removed, key=lambda name: removed[name]), ""
+  )
   return f"Of {sum(removed.values()) + left:,} {what}, {causes}. {remedy}".strip()
 
 
-def _finds(results: Results) -> str:
-  fuzz = results["fuzz"]
+def _finds(results: Results, fuzz: store.Fuzzing) -> str:
   if not fuzz["seeds"]:
     return f"Fuzzing found no seeds. {_losses(fuzz, 'candidates', 0)}"
   if not fuzz["cases"]:
@@ -115,8 +133,8 @@ def _finds(results: Results) -> str:
 
 def leading_model(results: Results) -> str:
   """The scored model that a reader cares about most."""
-  visitor = ["model"] if results["subject"] != "model" else []
-  names = (*visitor, "hardened", "retrained", results["subject"], *results["models"])
+  extra = ["model"] if results["subject"] != "model" else []
+  names = (*extra, "hardened", "retrained", results["subject"], *results["models"])
   return next(name for name in names if name in results["models"])
 
 
@@ -124,11 +142,13 @@ def hardening(results: Results) -> str:
   made = results["saved_models"]["hardened"]
   if made["chosen"] is None:
     return "With no images to validate on, hardening kept its last weights."
+  threat = made.get("threat", "linf")
+  under = "`quick`" if threat in ("linf", "l2") else threat
   kept, last = made["checks"][made["chosen"]], made["checks"][-1]
   return (
     f"Hardening kept the weights after {kept['epochs']:.3g} of {last['epochs']:.3g} "
     f"epochs. On the validation share they score {percent(kept['clean'])} clean and "
-    f"{percent(kept['white_box'])} white-box under `quick`."
+    f"{percent(kept['white_box'])} white-box under {under}."
   )
 
 
@@ -148,8 +168,8 @@ def rounds(results: Results) -> str:
   )
 
 
-def _ranking(results: Results) -> str:
-  ranking, held_out = results["ranking"], results["data"]["test_is_held_out"]
+def _ranking(results: Results, ranking: store.Ranking) -> str:
+  held_out = results["data"]["test_is_held_out"]
   whence = {
     None: pathlib.PurePath(ranking["file"] or "cases.npz").name,
     "whole": "the whole set",
@@ -173,28 +193,34 @@ def _ranking(results: Results) -> str:
 
 def _headline(results: Results) -> str:
   scored, name = results["models"], leading_model(results)
-  entry, config = scored[name], results["config"]
+  entry = scored[name]
+  search = "a search within" if entry.get("threats") else "a fresh attack at"
   line = (
-    f"Under a fresh attack at {budget(config['norm'], config['eps'])}, `{name}` keeps "
+    f"Under {search} {threats(results, entry)}, `{name}` keeps "
     f"{percent(entry['white_box']['worst_case'])} {measure(results)}, against "
     f"{percent(entry['clean'])} on clean images"
   )
-  if not entry["transfer"]:
+  if not (entry["transfer"] and entry["transfer_set"]):
     return line + "."
   low, high = (percent(f(entry["transfer"].values())) for f in (min, max))
   span = low if low == high else f"{low} to {high}"
   return f"{line} and {span} on attacks frozen on `{entry['transfer_set']['source']}`."
 
 
-def points(gain: Mapping[str, Any]) -> str:
+def _by_threat(entry: store.ModelScores) -> list[str]:
+  found = entry.get("threats", {})
+  each = ", ".join(f"{percent(t['worst_case'])} under {n}" for n, t in found.items())
+  return [f"One threat at a time, it keeps {each}."] if len(found) > 1 else []
+
+
+def points(gain: store.Difference) -> str:
   low, high = (100 * each for each in gain["interval"])
   return (
     f"{100 * gain['difference']:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
   )
 
 
-def _gain(results: Results) -> str:
-  gain = results["gain_over_control"]["white_box"]["worst_case"]
+def _gain(results: Results, gain: store.Difference) -> str:
   low, high = gain["interval"]
   effect = (
     "raised" if low > 0 else "lowered" if high < 0 else "did not measurably change"
@@ -208,14 +234,16 @@ def _gain(results: Results) -> str:
 def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
   lines = [_headline(results)] if results["models"] else []
+  if results["models"]:
+    lines += _by_threat(results["models"][leading_model(results)])
   if results["ranking"]:
-    lines.append(_ranking(results))
+    lines.append(_ranking(results, results["ranking"]))
   if results["fuzz"]:
-    lines.append(_finds(results))
+    lines.append(_finds(results, results["fuzz"]))
   if "rounds" in results["saved_models"].get("retrained", {}):
     lines.append(rounds(results))
-  if results["gain_over_control"]:
-    lines.append(_gain(results))
+  if gain := results["gain_over_control"]:
+    lines.append(_gain(results, gain["white_box"]["worst_case"]))
   if "hardened" in results["saved_models"].keys() - results["models"].keys():
     lines.append(hardening(results))
   if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
@@ -243,7 +271,7 @@ def summary(results: Results) -> str:
       percent(entry["clean"]),
       *(percent((entry["transfer"] or {}).get(k)) for k in names or [""]),
       percent(entry["white_box"]["worst_case"]),
-      *[percent(entry.get("cases", {}).get("accuracy"))] * on_cases,
+      *[percent(entry["cases"]["accuracy"] if "cases" in entry else None)] * on_cases,
     ]
     for name, entry in scored.items()
   ]

@@ -1,18 +1,31 @@
-"""What a work directory holds. The files are public; this code is not."""
+"""What a work directory holds. `read` opens its results, cases and models."""
 
-from twinfuzz_jax.store._cases import Shards, StoredCases
-from twinfuzz_jax.store._cases import blocks as blocks_of_cases
-from twinfuzz_jax.store._cases import read as read_cases
-from twinfuzz_jax.store._checkpoint import read as read_checkpoint
-from twinfuzz_jax.store._checkpoint import write as write_checkpoint
-from twinfuzz_jax.store._faults import writer as faults_writer
-from twinfuzz_jax.store._prepared import read as read_prepared
-from twinfuzz_jax.store._prepared import write as write_prepared
-from twinfuzz_jax.store._ranking import is_ranking
-from twinfuzz_jax.store._ranking import read as read_ranking
-from twinfuzz_jax.store._ranking import write as write_ranking
-from twinfuzz_jax.store._tables import as_text
-from twinfuzz_jax.store._tables import writer as table_writer
+from twinfuzz_jax.store._cases import Shards, StoredCases, blocks_of_cases, read_cases
+from twinfuzz_jax.store._checkpoint import read_checkpoint, write_checkpoint
+from twinfuzz_jax.store._faults import faults_writer
+from twinfuzz_jax.store._prepared import read_prepared, write_prepared
+from twinfuzz_jax.store._ranking import is_ranking, read_ranking, write_ranking
+from twinfuzz_jax.store._results import (
+  Bits,
+  CasesScore,
+  Coverage,
+  Curve,
+  Difference,
+  Exported,
+  Fuzzing,
+  Gain,
+  ModelScores,
+  Ranking,
+  Results,
+  RoundScores,
+  SavedModel,
+  ScoreStage,
+  ThreatScores,
+  TransferSet,
+  Versions,
+)
+from twinfuzz_jax.store._run import Run, read
+from twinfuzz_jax.store._tables import as_text, table_writer
 from twinfuzz_jax.store._workdir import (
   CASES,
   FAULTS,
@@ -23,9 +36,11 @@ from twinfuzz_jax.store._workdir import (
   RANKING,
   REPORT,
   RESULTS,
+  Evaluation,
   Record,
   Workdir,
+  cases_file,
 )
 
 # The other names above serve this project's own layers, and may change.
-__all__: list[str] = []
+__all__ = ["Results", "Run", "read"]

@@ -47,21 +47,30 @@ class Shards:
         file.write(np.ascontiguousarray(columns[name]).data)
     self._count += len(columns["images"])
 
-  def join(self, path: pathlib.Path) -> None:
+  def join(self, path: pathlib.Path, threat: str) -> None:
+    """Writes the file of cases, which were all found under this threat."""
+    columns, paths = dict(self._like), dict(self._paths)
+    if "severity" not in columns:  # Within a ball, that is the distance.
+      columns["severity"], paths["severity"] = columns["distance"], paths["distance"]
     with _files.atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-      for name, like in self._like.items():
+      for name, like in columns.items():
         shape = (self._count, *like.shape[1:])
         header = {"descr": like.dtype.str, "fortran_order": False, "shape": shape}
         # A bare ZipInfo has a fixed date, so equal cases give equal files.
         with (
           archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member,
-          self._paths[name].open("rb") as shard,
+          paths[name].open("rb") as shard,
         ):
           np.lib.format.write_array_header_1_0(member, header)
           shutil.copyfileobj(shard, member, 2**20)
+      if "threat" not in columns:
+        with archive.open(
+          zipfile.ZipInfo("threat.npy"), "w", force_zip64=True
+        ) as member:
+          np.save(member, np.broadcast_to(threat, self._count))
 
 
-def blocks(path: pathlib.Path) -> Iterator[fuzzing.Cases]:
+def blocks_of_cases(path: pathlib.Path) -> Iterator[fuzzing.Cases]:
   """One of our own files of cases, piece by piece; one empty piece if it has none."""
   arrays = _files.read_arrays(path)
   for start in range(0, max(len(arrays["labels"]), 1), _BLOCK):
@@ -112,7 +121,7 @@ def _hashes(split: data.Split) -> np.ndarray:
   return np.concatenate([fuzzing.image_hashes(split.take(block)) for block in blocks])
 
 
-def read(path: pathlib.Path, *needed: str) -> StoredCases:
+def read_cases(path: pathlib.Path, *needed: str) -> StoredCases:
   """Opens a file of cases, or a work directory's; it must hold the `needed` arrays."""
   path = path / "cases.npz" if path.is_dir() else path
   arrays = _files.read_arrays(path)

@@ -47,7 +47,7 @@ def _check_room(folder: pathlib.Path, size: int) -> None:
     raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
 
 
-def write(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
+def write_checkpoint(folder: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> float:
   """Adds a state, whole or not at all, beside the last; returns the seconds it took."""
   orbax, began = _orbax(), time.monotonic()
   earlier, raw = _numbered(folder), [_bytes(a) for a in arrays.values()]
@@ -75,7 +75,7 @@ def _read(path: pathlib.Path) -> dict[str, np.ndarray]:
   return arrays
 
 
-def read(folder: pathlib.Path) -> dict[str, np.ndarray] | None:
+def read_checkpoint(folder: pathlib.Path) -> dict[str, np.ndarray] | None:
   """The latest state that is intact."""
   for path in reversed(_numbered(folder)):
     try:

@@ -17,17 +17,23 @@ _HEADER = (
   "distance",
   "ssim",
   "origin_correct",
+  "threat",
+  "severity",
 )
 
 
+def _numbers(values: np.ndarray) -> list[str]:
+  return [f"{value:.6g}" for value in values.tolist()]
+
+
 @contextlib.contextmanager
-def writer(
+def faults_writer(
   path: pathlib.Path, class_names: Sequence[str], files: Sequence[str] | None
 ) -> Iterator[Callable[[fuzzing.Cases], None]]:
   """Yields a function to call with each step's cases, in order."""
   names = np.array([_tables.as_text(name) for name in class_names], object)
   written = 0
-  with _tables.writer(path, _HEADER) as table:
+  with _tables.table_writer(path, _HEADER) as table:
 
     def append(cases: fuzzing.Cases) -> None:
       nonlocal written
@@ -38,11 +44,11 @@ def writer(
         origins if files is None else [_tables.as_text(files[i]) for i in origins],
         names[cases.labels[rows]],
         names[cases.predictions[rows]],
-        *(
-          [f"{v:.6g}" for v in cases.scores[k][rows].tolist()]
-          for k in ("distance", "ssim")
-        ),
+        _numbers(cases.scores["distance"][rows]),
+        _numbers(cases.scores["ssim"][rows]),
         cases.new_faults[rows].astype(int).tolist(),
+        [_tables.as_text(str(name)) for name in cases.scores["threat"][rows].tolist()],
+        _numbers(cases.scores["severity"][rows]),
       )
       table.writerows(zip(*columns, strict=True))
       written += len(cases)

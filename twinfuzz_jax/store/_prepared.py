@@ -11,7 +11,7 @@ from twinfuzz_jax import _errors, _files, models
 _ARRAYS = "arrays.npz"
 
 
-def write(folder: pathlib.Path, prepared: Mapping[str, Any]) -> None:
+def write_prepared(folder: pathlib.Path, prepared: Mapping[str, Any]) -> None:
   arrays: dict[str, Any] = {}
   with _files.atomic(folder) as partial:
     partial.mkdir()
@@ -27,7 +27,7 @@ def write(folder: pathlib.Path, prepared: Mapping[str, Any]) -> None:
     np.savez(partial / _ARRAYS, allow_pickle=False, **arrays)
 
 
-def read(folder: pathlib.Path) -> dict[str, Any]:
+def read_prepared(folder: pathlib.Path) -> dict[str, Any]:
   prepared: dict[str, Any] = {
     p.name: models.load(p) for p in folder.iterdir() if p.is_dir()
   }

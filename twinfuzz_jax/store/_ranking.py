@@ -14,17 +14,17 @@ def is_ranking(name: str) -> bool:
   return name.lower().endswith(".csv")
 
 
-def write(
+def write_ranking(
   path: pathlib.Path, ranking: selection.Ranking, texts: Mapping[str, Sequence[str]]
 ) -> None:
   """`texts` are further columns, in the order of the inputs."""
-  with _tables.writer(path, ("rank", "index", "score", *texts)) as table:
+  with _tables.table_writer(path, ("rank", "index", "score", *texts)) as table:
     for rank, row in enumerate(ranking.order.tolist(), start=1):
       names = (_tables.as_text(column[row]) for column in texts.values())
       table.writerow((rank, row, f"{ranking.scores[row]:.9g}", *names))
 
 
-def read(path: str, count: int) -> np.ndarray:
+def read_ranking(path: str, count: int) -> np.ndarray:
   """The `index` column of a ranking of `count` cases, in order of `rank`."""
   # Only numbers are read, so the names may be in any spreadsheet's encoding.
   with (

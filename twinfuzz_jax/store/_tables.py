@@ -15,7 +15,7 @@ def as_text(value: str) -> str:
 
 
 @contextlib.contextmanager
-def writer(path: pathlib.Path, header: Sequence[str]) -> Iterator[Any]:
+def table_writer(path: pathlib.Path, header: Sequence[str]) -> Iterator[Any]:
   with (
     _files.atomic(path) as partial,
     partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,

@@ -7,9 +7,10 @@ import hashlib
 import pathlib
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from twinfuzz_jax import _errors, _files
+from twinfuzz_jax.store._results import Versions
 
 FORMAT_VERSION = 1
 MANIFEST, _LOCK = "stages.json", ".lock"
@@ -18,6 +19,10 @@ CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
 RANKING = "ranking.csv"
 # No stage reads these, so users may save them again or delete them.
 _FOR_PEOPLE = (FAULTS, PICTURES, RANKING)
+
+
+def cases_file(round_number: int) -> str:
+  return CASES if round_number == 1 else f"cases{round_number}.npz"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +35,20 @@ class Record:
   digests: dict[str, str]  # Of the files among them that later stages read.
   result: dict[str, Any]
   seconds: float
-  versions: dict[str, Any]
+  versions: Versions
 
   def same_as(self, other: "Record") -> bool:
     return (self.key, self.digests) == (other.key, other.digests)
+
+
+class Evaluation(TypedDict):
+  """One scoring of one model."""
+
+  model: str
+  suite: str
+  split: str
+  path: str | None  # Of a model from outside the directory.
+  stages: dict[str, str]  # The names of those that hold its scores, by their kind.
 
 
 def _digest(path: pathlib.Path) -> str:
@@ -49,9 +64,11 @@ class Workdir:
   flags: dict[str, Any] = dataclasses.field(default_factory=dict)  # To be inherited.
   commands: list[list[str]] = dataclasses.field(default_factory=list)
   stages: dict[str, Record] = dataclasses.field(default_factory=dict)
-  # Oldest first: a model, a suite, and the stages that hold its scores.
-  evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  # Oldest first.
+  evaluations: list[Evaluation] = dataclasses.field(default_factory=list)
   claimed: list[str] = dataclasses.field(default_factory=list)  # Ours to replace.
+  # The keys of the stages that were started and not finished.
+  begun: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
   first_release: bool = False  # Release 0.1 began it, and its data is read as then.
   # If it has stages of that release: by today's fingerprint, the one that they hold.
   aliases: dict[str, str] | None = None
@@ -67,6 +84,7 @@ class Workdir:
     try:
       stages = {name: Record(**record) for name, record in stored["stages"].items()}
       others = {k: stored[k] for k in ("flags", "commands", "evaluations", "claimed")}
+      others["begun"] = stored.get("begun", {})
       others["first_release"] = stored.get("first_release", True)
       return cls(path, stages=stages, aliases=stored.get("aliases", {}), **others)
     except (AttributeError, KeyError, TypeError) as error:

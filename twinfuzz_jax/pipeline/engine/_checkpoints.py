@@ -36,16 +36,16 @@ def _flat(state: Any) -> dict[str, Any]:
 
 
 class _Slot(_resume.Slot):
-  def __init__(self, keeper: "Keeper", folder: pathlib.Path) -> None:
-    self._keeper, self._folder = keeper, folder
+  def __init__(self, owner: "Checkpointer", folder: pathlib.Path) -> None:
+    self._owner, self._folder = owner, folder
     self._began = self._since = time.monotonic()
     self._spent, self._cost = 0.0, _FIRST_COST  # On all saves, and on the last.
 
   def restore(self, first: T) -> T:
     # Only what an earlier run left, which every process sees alike.
-    if self._folder not in self._keeper.inherited:
+    if self._folder not in self._owner.inherited:
       return first
-    self._keeper.inherited.remove(self._folder)
+    self._owner.inherited.remove(self._folder)
     if not (saved := store.read_checkpoint(self._folder)):
       return first
     _progress.log.info("  resuming from a checkpoint")
@@ -54,7 +54,7 @@ class _Slot(_resume.Slot):
     return jax.tree.unflatten(jax.tree.structure(first), leaves)
 
   def offer(self, state: Any, *, milestone: bool = False) -> None:
-    now, stop = time.monotonic(), self._keeper.signalled
+    now, stop = time.monotonic(), self._owner.signalled
     due = milestone or now - self._since >= _EVERY_SECONDS
     affordable = now - self._began >= _WORK_PER_SAVE * (self._spent + self._cost)
     if (stop or (due and affordable)) and jax.process_index() == 0:
@@ -67,8 +67,8 @@ class _Slot(_resume.Slot):
       raise Stopped(stop)
 
 
-class Keeper:
-  """Keeps one stage's loops in `folder`."""
+class Checkpointer:
+  """Saves the state of one stage's loops in `folder`."""
 
   def __init__(self, folder: pathlib.Path) -> None:
     self._folder, self.inherited = folder, set(folder.glob("*"))
@@ -80,23 +80,28 @@ class Keeper:
       former if self._folder / former in self.inherited else name
     )
     # A step may change its state in place, so a signal waits for the next offer.
-    with on_signal(self._defer):
+    with _on_signal(self._defer):
       yield _Slot(self, folder)
     if self.signalled:
       raise Stopped(self.signalled)
 
-  def _defer(self, number: int, _: Any) -> None:
+  def _defer(self, number: int, _: object) -> None:
     if self.signalled:
       raise Stopped(number)
     self.signalled = number
 
 
-def stop_now(number: int, _: Any) -> None:
-  raise Stopped(number)
+def stopping_on_signals() -> contextlib.AbstractContextManager[None]:
+  """Turns Ctrl-C and SIGTERM into `Stopped`."""
+
+  def stop(number: int, _: object) -> None:
+    raise Stopped(number)
+
+  return _on_signal(stop)
 
 
 @contextlib.contextmanager
-def on_signal(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _on_signal(handler: Callable[[int, object], None]) -> Iterator[None]:
   numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
   before = {number: signal.signal(number, handler) for number in numbers}
   try:

@@ -16,7 +16,7 @@ import numpy as np
 
 from twinfuzz_jax import _files, _plugins, attacks, models, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline.settings._settings import Settings
+from twinfuzz_jax.pipeline.settings import Settings
 
 
 def hashed(value: Any) -> dict[str, str]:

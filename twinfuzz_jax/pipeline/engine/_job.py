@@ -1,58 +1,83 @@
 """A command's stages, and the models that they hand to one another."""
 
+import copy
 import dataclasses
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from twinfuzz_jax import _plugins, models, store
+from twinfuzz_jax import _plugins, fuzzing, models, store
 from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
-from twinfuzz_jax.pipeline.inputs._inputs import Inputs
-from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline.inputs import Inputs, Methods
+from twinfuzz_jax.pipeline.settings import FLAGS, Settings, where
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
 UNFINISHED = "stages/unfinished"
-# These mark a source that was trained on with no fifth held out, or without this one.
+# A saved model lists the data that it was trained on. These suffixes say that it saw
+# all of a set, or all but the test images with the hash that follows.
 ENTIRE, WITHOUT = ":entire", ":without:"
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-  """Work that is done once in a directory, and skipped when its key still matches."""
+  """Work that is done once in a directory, and skipped while its key matches.
+
+  Attributes:
+    title: What to print when it starts, if anything.
+    run: Does the work and returns its result, as JSON. The job that it is given can
+      read only the flags in its key, in those of `after`, and in `covered`.
+    after: The stages whose outputs it reads.
+    outputs: The files and folders that it writes.
+    due: Asked at its turn; false leaves it out.
+    covered: Flags that its name or its key stands for under another name.
+  """
 
   name: str
   title: str
-  key: dict[str, Any]
-  run: Callable[[], dict[str, Any]]
+  key: _keys.Key
+  run: Callable[["Job"], Mapping[str, object]]
   after: Sequence[str] = ()
   outputs: Sequence[str] = ()
-  due: Callable[[], bool] | None = None  # Asked at its turn; false leaves it out.
+  due: Callable[[], bool] | None = None
+  covered: Sequence[str] = ()
 
 
 class Job:
-  """One command's view of its directory: the finished stages and the planned ones."""
+  """One command's view of its directory: the finished stages and the planned ones.
+
+  Attributes:
+    source: The directory of --from, or else the directory itself.
+    finished: The directory's stages, with those that --from will copy.
+    split: "test" or "whole", if the command scores or ranks one.
+    unfinished: The running stage's folder for work in progress.
+    candidates: In a sweep, the seed attacks' results that its cells share.
+  """
 
   def __init__(
     self,
+    command: str,
+    settings: Settings,
     inputs: Inputs,
     workdir: store.Workdir,
     source: store.Workdir,
-    command: str,
+    recorded: Mapping[str, Any],
   ) -> None:
-    self.source = source  # That of --from, else the directory itself.
-    self.inputs, self.settings, self.workdir = inputs, inputs.settings, workdir
+    self.command, self.workdir, self.source = command, workdir, source
+    self.settings = self._all_settings = settings
+    self.inputs, self.methods = inputs, Methods(settings, inputs, recorded)
+    self.fingerprints = _fingerprints.Fingerprints(settings, workdir, source)
+    self.keys = _keys.Keys(inputs, self.methods, self.fingerprints)
     # A flagfile may name cases for a command that takes none.
-    takes_cases = command in _settings.FLAGS["cases"].commands
-    self.cases_given = takes_cases and self.settings.cases not in (None, "none")
-    self.fingerprints = _fingerprints.Fingerprints(self.settings, workdir, source)
-    self.facts = _keys.Facts(inputs, self.fingerprints)
-    self.finished = dict(workdir.stages)  # With those that --from will copy.
-    self.split: str | None = None  # "test" or "whole", if it scores or ranks one.
+    takes_cases = command in FLAGS["cases"].commands
+    self.cases_given = takes_cases and settings.cases not in (None, "none")
+    self.finished = dict(workdir.stages)
     self.planned: dict[str, Stage] = {}
-    self.unfinished = self.path(UNFINISHED)  # The running stage's own folder.
+    self.split: str | None = None
+    self.unfinished = self.path(UNFINISHED)
+    self.candidates: dict[str, fuzzing.CandidateCache] | None = None
     self._models: dict[str, models.Classifier] = {}
 
   def has(self, stage: str) -> bool:
@@ -62,25 +87,38 @@ class Job:
     after = [name for name in stage.after if self.has(name)]
     self.planned.setdefault(stage.name, dataclasses.replace(stage, after=after))
 
+  def as_seen_by(self, stage: Stage, unfinished: pathlib.Path) -> "Job":
+    """The job that a stage runs with. It fails on reading a flag outside its key."""
+    done = self.workdir.stages
+    earlier = (flag for name in stage.after if name in done for flag in done[name].key)
+    omitted = where(lambda flag: flag.omit_unset and not self.keys[flag.name])
+    view = copy.copy(self)
+    view.settings = self.settings.only([*stage.key, *stage.covered, *earlier, *omitted])
+    view.methods, view.unfinished = self.methods.under(view.settings), unfinished
+    return view
+
   def path(self, output: str) -> pathlib.Path:
     return self.workdir.path / output
+
+  def result(self, stage: str) -> Any:
+    """What a finished stage returned. Its reader knows the type."""
+    return self.workdir.stages[stage].result
 
   @property
   def subject(self) -> str:
     """The name of the model under test."""
-    if self.settings.black_box:
+    s = self._all_settings
+    if s.black_box:
       return "black_box"
-    if self.inputs.trains_twins or (self.settings.vulnerable and self.has(RESISTANT)):
+    if self.inputs.trains_twins or (s.vulnerable and self.has(RESISTANT)):
       return RESISTANT
-    return (
-      VULNERABLE if self.has(VULNERABLE) and not self.settings.vulnerable else GIVEN
-    )
+    return VULNERABLE if self.has(VULNERABLE) and not s.vulnerable else GIVEN
 
   def given(self, name: str) -> models.Classifier | None:
     """The user's own model that goes by this name, if one does."""
     if self.inputs.trains_twins:
       return None
-    if name == VULNERABLE and self.settings.vulnerable:
+    if name == VULNERABLE and self._all_settings.vulnerable:
       return self.inputs.vulnerable
     return self.inputs.model if name in (GIVEN, self.subject) else None
 
@@ -94,7 +132,7 @@ class Job:
     return self._models[name]
 
   def save(self, name: str, model: models.Classifier, *, trained: bool = True) -> None:
-    s = self.settings
+    s = self._all_settings
     ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
     sources = models.trained_on(ancestor)
     if trained:

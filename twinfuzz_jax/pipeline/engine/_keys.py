@@ -1,100 +1,134 @@
-"""What a stage remembers of each flag, and how a later command contradicts it."""
+"""A stage's key: what it remembers of each flag, and how a command contradicts that."""
 
-import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from twinfuzz_jax import models, training
+from twinfuzz_jax import models, store, threats, training
 from twinfuzz_jax.pipeline.engine._fingerprints import Fingerprints, hashed
-from twinfuzz_jax.pipeline.inputs._inputs import Inputs
-from twinfuzz_jax.pipeline.settings import _values
-from twinfuzz_jax.pipeline.settings._settings import FLAGS
+from twinfuzz_jax.pipeline.inputs import Inputs, Methods
+from twinfuzz_jax.pipeline.settings import FLAGS, InKey, show, where
 
-# These matter only through the fingerprints of data and models. They are kept so
-# that a refusal can name the flag.
-_SHAPING = (
-  *("train_size", "test_size", "test_domain", "class_names", "layout"),
-  *("image_size", "resize", "mean", "std"),
-)
-_SHAPING_IF_SET = ("labels", "channel_order")  # Absent from the keys of release 0.1.
-INPUTS = ("dataset", "test_dataset", "model", "vulnerable")
+# By flag: its value with any default worked out, or a fingerprint of what it names.
+Key = dict[str, Any]
 
-
-_RESOLVED: dict[str, Callable[[Inputs], Any]] = {
-  "dataset": lambda i: hashed(i.dataset.train.fingerprint()),
-  "test_dataset": lambda i: hashed(i.dataset.test.fingerprint()),
-  "eps": lambda i: i.budget.eps,
-  "learning_rate": lambda i: i.learning_rate,
-  "attack_size": lambda i: i.attack_size,
-  "train_batch_size": lambda i: training.batch_size_of(i.recipe(1)),
-  "harden_learning_rate": lambda i: i.hardening_recipe.learning_rate,
-  "attack_args": lambda i: {} if i.settings.attacks else i.settings.attack_args,
-  "seed_cases": lambda i: i.settings.seed_cases and hashed(i.seed_cases.fingerprint()),
-  "num_cases": lambda i: i.options.num_cases,
-  "max_mutations": lambda i: i.options.max_mutations,
-  "batch_size": lambda i: i.options.batch_size,
-  # As text, since one case and all of them, 1 and 1.0, are equal numbers.
-  "select_size": lambda i: i.settings.select_size and repr(i.settings.select_size),
-}
+_IN_EVERY_KEY = where(lambda flag: flag.in_key is not InKey.WHERE_READ)
+_SHAPING = where(lambda flag: flag.in_key is InKey.SHAPING)
+_OMITTED_IF_UNSET = where(lambda flag: flag.omit_unset)
+# These can change on disk, so they are checked even when they are not given again.
+_FILES = ("dataset", "test_dataset", "model", "vulnerable")
 
 
-@dataclasses.dataclass
-class Facts:
-  """Each flag's value with its default resolved, or a fingerprint of what it names."""
+class Keys:
+  """Makes the keys of one command's stages."""
 
-  inputs: Inputs
-  fingerprints: Fingerprints
-  _known: dict[str, Any] = dataclasses.field(default_factory=dict)
+  def __init__(self, inputs: Inputs, methods: Methods, prints: Fingerprints) -> None:
+    self._inputs, self._methods, self._prints = inputs, methods, prints
+    self._known: Key = {}
 
-  def __getitem__(self, name: str) -> Any:
-    if name not in self._known:
-      self._known[name] = self._resolve(name)
-    return self._known[name]
+  def __getitem__(self, flag: str) -> Any:
+    if flag not in self._known:
+      self._known[flag] = json.loads(json.dumps(self._resolve(flag), default=repr))
+    return self._known[flag]
 
-  def _resolve(self, name: str) -> Any:
-    inputs, value = self.inputs, getattr(self.inputs.settings, name)
-    match name:
+  def _resolve(self, flag: str) -> Any:
+    """A flag that is not listed here stands in a key as its plain value."""
+    inputs, methods, prints = self._inputs, self._methods, self._prints
+    value = getattr(methods.settings, flag)
+    match flag:
+      case "dataset":
+        return hashed(inputs.dataset.train.fingerprint())
+      case "test_dataset":
+        return hashed(inputs.dataset.test.fingerprint())
       case "model" | "vulnerable" if value not in (None, *models.ARCHITECTURES):
-        return self.fingerprints.model(getattr(inputs, name), name)
+        return prints.model(getattr(inputs, flag), flag)
       case "fuzzer" | "hardener" | "method" | "black_box":
-        return self.fingerprints.plugin(value or "")
+        return prints.plugin(value or "")
       case "fuzzer_args":
-        return self.fingerprints.keywords(value)
+        return prints.keywords(value)
       case "seed_attack":
-        return [self.fingerprints.plugin(a.name) for a in inputs.seed_attack]
-    return _RESOLVED[name](inputs) if name in _RESOLVED else value
+        return [prints.plugin(attack.name) for attack in methods.seed_attack]
+      case "seed_cases":
+        return value and hashed(methods.seed_cases.fingerprint())
+      case "threats":
+        return self._threats()
+      case "eps":
+        return methods.budget.eps
+      case "learning_rate":
+        return training.rate_of(methods.recipe(1), inputs.model)
+      case "train_batch_size":
+        return training.batch_size_of(methods.recipe(1))
+      case "harden_learning_rate":
+        return methods.hardening_recipe.learning_rate
+      case "attack_size":
+        return methods.attack_size
+      case "attack_args":
+        return {} if methods.settings.attacks else value
+      case "num_cases" | "max_mutations" | "batch_size":
+        return getattr(methods.options, flag)
+      case "select_size":  # As text, since 1 (one case) equals 1.0 (all of them).
+        return value and repr(value)
+    return value
 
-  def key(self, *names: str, **own: Any) -> dict[str, Any]:
-    """A stage's key: these flags, those that every stage obeys, and its own entries."""
-    every = (*names, "dataset", "model", "seed", *_SHAPING)
-    every += tuple(name for name in _SHAPING_IF_SET if self[name])
-    return json.loads(json.dumps({n: self[n] for n in every} | own, default=repr))
+  def _threats(self) -> list[str] | None:
+    """Each with its limit; None for the plain ball, however it was asked for."""
+    found, shape = self._methods.threats_by_name, self._inputs.dataset.train.image_shape
+    first, *others = found.values()
+    if not others and threats.is_ball(first) and first == self._methods.budget:
+      return None
+    return [
+      f"{self._prints.plugin(name)}={threats.limit_of(threat, shape)}"
+      for name, threat in found.items()
+    ]
 
-  def shared_with(self, key: Mapping[str, Any], given: Iterable[str]) -> dict[str, Any]:
-    """The present facts for those flags of `key` that were given, or are inputs."""
-    names = {*key, *_SHAPING_IF_SET} & {*given, *INPUTS}
-    return json.loads(json.dumps({name: self[name] for name in names}))
+  def of(self, *flags: str, **own: Any) -> Key:
+    """The key of a stage that reads these flags, with entries of its own."""
+    names = (*flags, *_IN_EVERY_KEY)
+    key = {n: self[n] for n in names if self[n] or n not in _OMITTED_IF_UNSET}
+    return key | json.loads(json.dumps(own, default=repr))
+
+  def now(self, key: Key, given: Iterable[str]) -> Key:
+    """Today's values of those flags of `key` that were given, or name files."""
+    return {name: self[name] for name in {*key, *_SHAPING} & {*given, *_FILES}}
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-  """A phrase for each flag of `now` that contradicts `before`."""
-  before = dict.fromkeys(_SHAPING_IF_SET) | dict(before)
+def differences(before: Key, now: Key, *, whole: bool) -> list[str]:
+  """A phrase for each flag of `now` that contradicts `before`.
+
+  `whole` says that `now` is a whole key, so that what it omits is unset.
+  """
+  unset = dict.fromkeys(_OMITTED_IF_UNSET)
+  before, now = unset | before, unset | now if whole else now
   changed = [name for name in now if name in before and before[name] != now[name]]
-  if set(changed) <= {*_SHAPING, *_SHAPING_IF_SET}:
+  if set(changed) <= set(_SHAPING):
     return []
 
   def is_hash(name: str) -> bool:
     return any(isinstance(v, dict) and "sha256" in v for v in (before[name], now[name]))
 
-  def text(value: Any) -> str:
-    return "unset" if value is None else _values.show(value)
+  def text(value: object) -> str:
+    return "unset" if value is None else show(value)
 
   # A changed setting explains a changed fingerprint, so it is named instead.
-  plain = [name for name in changed if not is_hash(name)]
-  if plain:
+  if plain := [name for name in changed if not is_hash(name)]:
     return [
       f"{'--' if n in FLAGS else 'its '}{n} is {text(now[n])} but was {text(before[n])}"
       for n in plain
     ]
   return [f"--{name} names other contents than before" for name in changed]
+
+
+def recorded_defaults(workdir: store.Workdir) -> Mapping[str, Any]:
+  """The computed defaults that a directory has used, and keeps on any device.
+
+  Scores are left out, since each evaluation has a size of its own.
+  """
+  scores = {name for about in workdir.evaluations for name in about["stages"].values()}
+  keys = workdir.begun | {name: record.key for name, record in workdir.stages.items()}
+  computed = where(lambda flag: flag.computed)
+  return {
+    flag: key[flag]
+    for name, key in keys.items()
+    for flag in computed
+    if flag in key and name not in scores
+  }

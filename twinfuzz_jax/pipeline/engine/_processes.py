@@ -11,12 +11,12 @@ import jax
 from jax.experimental import multihost_utils
 
 from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _processes
 
 _PLACE = ("coordinator", "num_processes", "process_id")
-_PATIENCE = 30  # Seconds of silence after which a process counts as dead.
 
 
-def join(given: Mapping[str, Any]) -> None:
+def join_processes(given: Mapping[str, Any]) -> None:
   """Connects to any other processes. Call it before JAX does any work."""
   address, count, index = place = [given.get(name) for name in _PLACE]
   detect = given.get("detect_cluster")
@@ -29,14 +29,7 @@ def join(given: Mapping[str, Any]) -> None:
     )
   if "workdir" not in given:
     raise _errors.InputError("Several processes need a --workdir that all can read.")
-  jax.distributed.initialize(
-    address,
-    count,
-    index,
-    cluster_detection_method=None if detect else "deactivate",
-    coordinator_bind_address=address,  # By default it would listen everywhere.
-    heartbeat_timeout_seconds=_PATIENCE,
-  )
+  _processes.join(address, count, index, bool(detect))
 
 
 @contextlib.contextmanager

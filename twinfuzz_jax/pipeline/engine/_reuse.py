@@ -4,7 +4,7 @@ import functools
 import pathlib
 
 from twinfuzz_jax import _errors, _sources, store
-from twinfuzz_jax.pipeline.engine._job import Job, Stage
+from twinfuzz_jax.pipeline.engine._job import Stage
 
 
 @functools.lru_cache(maxsize=4096)
@@ -15,9 +15,9 @@ def _opened(folder: pathlib.Path, version: tuple[int, int]) -> store.Workdir:
     return store.Workdir(folder)
 
 
-def maker(job: Job, stage: Stage) -> store.Workdir | None:
+def maker(folder: str, workdir: store.Workdir, stage: Stage) -> store.Workdir | None:
   """A directory under --reuse where this release made the stage from these inputs."""
-  ours, root = job.workdir.stages, pathlib.Path(job.settings.reuse)
+  ours, root = workdir.stages, pathlib.Path(folder)
   after = [name for name in stage.after if name in ours]
   for depth in ("*", "*/*"):
     for manifest in sorted(root.glob(f"{depth}/{store.MANIFEST}")):

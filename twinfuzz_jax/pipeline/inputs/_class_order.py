@@ -16,7 +16,7 @@ _MULTIPLY_ADDS = 10**11  # For one look at a model: some seconds on a CPU.
 _SIGNIFICANCE = 0.05
 
 
-def sample(model: models.Classifier, split: data.Split) -> data.Split:
+def quick_sample(model: models.Classifier, split: data.Split) -> data.Split:
   """As many images as the model classifies in a few seconds."""
   return split.first(min(max(_MULTIPLY_ADDS // max(model.multiply_adds, 1), 16), 256))
 
@@ -69,7 +69,7 @@ def compare(
   disputed = train[moved[train.labels] != train.labels]
   if not disputed:
     return None
-  part = sample(model, disputed)
+  part = quick_sample(model, disputed)
   predictions, labels = (
     evaluation.predict(model, part, chunk_size=chunk_size),
     part.labels,

@@ -1,89 +1,333 @@
-"""The recipes, fuzzer, hardener and attacks that the settings name, built once."""
+"""The data and models that the settings name, opened once."""
 
-import dataclasses
 import functools
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from twinfuzz_jax import (
   _errors,
   attacks,
+  data,
   evaluation,
-  fuzzers,
-  fuzzing,
-  repair,
-  training,
+  models,
+  store,
 )
-from twinfuzz_jax.pipeline.inputs import _opened
-from twinfuzz_jax.pipeline.settings import _values
+from twinfuzz_jax._runtime._progress import log
+from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.settings import Settings
+
+_VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
+_UNSETTLED = "that does not settle it, so give the true order with --class_names."
 
 
-class Inputs(_opened.Opened):
-  """All that a stage reads of the settings."""
+def is_numbered(class_names: tuple[str, ...]) -> bool:
+  return class_names == tuple(map(str, range(len(class_names))))
 
-  @property
-  def learning_rate(self) -> float:
-    return training.rate_of(self.recipe(1), self.model)
 
-  def recipe(self, epochs: int) -> training.Recipe:
-    s = self.settings
-    return training.Recipe(
-      epochs=epochs,
-      learning_rate=s.learning_rate,
-      batch_size=s.train_batch_size,
-      augment=s.augment,
-      seed=s.seed,
-      chunk_size=s.chunk_size,
+def _about_other_classes(model: models.Classifier, count: int) -> str:
+  """What to do about data with `count` classes, which is not the model's number."""
+  advice = (
+    "List all the model's classes in order with --class_names"
+    if count < model.num_classes
+    else "Remove the classes that the model does not know from the data"
+  )
+  if model.source_format in ("builtin", "hub"):
+    return f"{advice}, or train it on the data's with `twinfuzz train --fine_tune`."
+  return f"{advice}, or give it a new last layer in its own framework."
+
+
+class Inputs:
+  """Each property opens and checks one input when first read. Nothing is written.
+
+  Every stage may use these, since every key holds their fingerprints.
+  """
+
+  def __init__(
+    self,
+    settings: Settings,
+    cases_only: bool = False,
+    first_release: bool = False,
+  ) -> None:
+    self._first_release = first_release  # It began the directory; see `_read_as_then`.
+    self.cases_only = cases_only  # They stand in for data that is never read.
+    self._settings = s = settings
+    self.warnings: list[str] = []
+    self._splits: dict[str, data.Split] = {}
+    # The twins are trained here, from fresh weights or from a pretrained body.
+    self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
+    if s.vulnerable and self.trains_twins:
+      raise _errors.InputError(
+        "With --vulnerable, --model must be the trained resistant twin. For a lone "
+        "trained model, give it as --model."
+      )
+    if s.black_box and (s.model not in models.ARCHITECTURES or s.vulnerable):
+      raise _errors.InputError("--black_box stands in place of --model. Give only one.")
+    if s.fine_tune and s.model in models.ARCHITECTURES:
+      raise _errors.InputError("--fine_tune needs a trained --model, such as hf:NAME.")
+    if s.norm == "l2" and s.eps is None:
+      raise _errors.InputError("--norm=l2 has no default budget. Give --eps.")
+    if s.norm == "linf" and (s.eps or 0) > 1:
+      raise _errors.InputError(
+        f"--eps={s.eps:g} is more than the whole pixel range, [0, 1]. For {s.eps:g} "
+        f"grey levels, write --eps={s.eps:g}/255."
+      )
+
+  def _open_model(self, name: str, s: Settings) -> models.Classifier:
+    """A trained model, with the preprocessing that `s` gives."""
+    size = self._settings.image_size
+    hint = (*size, 3)[:3] if size else None
+    if not data.holds_pictures(self._settings.dataset):
+      hint = self._arrays.train.image_shape
+    return models.load(
+      name,
+      input_shape=hint,
+      mean=s.mean,
+      std=s.std,
+      channel_order=s.channel_order,
+      resize=s.resize,
+      definition=s.definition,
+    )
+
+  def _load_data(
+    self, model: models.Classifier | None, order: Sequence[str] | None = None
+  ) -> data.Dataset:
+    s, size = self._settings, self._settings.image_size or []
+    if self.cases_only:
+      bare = store.read_cases(pathlib.Path(s.cases or "")).split.with_labels(None)
+      return data.Dataset(bare, bare, ())
+    resize = model.resize if model else data.Resize(s.resize or "crop")
+    if model and data.holds_pictures(s.dataset):
+      size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
+    load = self._read_as_then if self._first_release and not s.labels else data.load
+    return load(
+      s.dataset,
+      s.test_dataset,
+      train_size=s.train_size,
+      test_size=s.test_size,
+      layout=s.layout,
+      image_size=(size[0], size[1]) if size else None,
+      channels=size[2] if len(size) == 3 else None,
+      resize=resize,
+      labels=s.labels,
+      class_names=order or s.class_names,
+      model_classes=model.class_names if model and not s.fine_tune else None,
+      test_domain=s.test_domain,
+    )
+
+  def _read_as_then(self, *names: Any, **settings: Any) -> data.Dataset:
+    """The data as release 0.1 read it, which the finished stages were made from."""
+    then = data.load_as_first_release(*names, **settings)
+    try:
+      today = data.load(*names, **settings)
+      pairs = ((then.train, today.train), (then.test, today.test))
+      if all(old.fingerprint() == new.fingerprint() for old, new in pairs):
+        return then
+    except _errors.InputError:
+      pass
+    self.warnings.append(
+      f"This directory keeps reading {self._settings.dataset} as release 0.1 did, "
+      "which missed some of its labels or splits. A new --workdir reads it correctly."
+    )
+    return then
+
+  @functools.cached_property
+  def _arrays(self) -> data.Dataset:
+    return self._load_data(None)
+
+  @functools.cached_property
+  def _trained(self) -> models.Classifier | None:
+    name = self._settings.model
+    return (
+      None if name in models.ARCHITECTURES else self._open_model(name, self._settings)
     )
 
   @functools.cached_property
-  def hardener(self) -> repair.Hardener:
-    s = self.settings
-    return repair.named_hardener(s.hardener, s.hardener_args, self.budget)
+  def dataset(self) -> data.Dataset:
+    """As stored: without labels if it has none."""
+    if self._trained and (
+      data.holds_pictures(self._settings.dataset)
+      or not is_numbered(self._trained.class_names)
+    ):
+      dataset = self._load_data(self._trained)
+      order = self._likeliest_order(self._trained, dataset)
+      if order is None:
+        return dataset
+      if len(order) == self._trained.num_classes:
+        self._trained = self._trained.replace(class_names=tuple(order))
+      return self._load_data(self._trained, order)
+    return self._arrays
+
+  def _likeliest_order(
+    self, model: models.Classifier, dataset: data.Dataset
+  ) -> Sequence[str] | None:
+    """Another order of the data's classes, if the model shows that to be its own."""
+    s = self._settings
+    # A model that was trained here on folders 0 to 11 has those as its real names.
+    ours = dataset.class_names == model.class_names and models.trained_on(s.model)
+    if s.fine_tune or ours or not dataset.guessed_order:
+      return None
+    if not (found := _class_order.compare(model, dataset, s.chunk_size)):
+      return None
+    if self._first_release and found.best != found.present:
+      self.warnings.append(
+        f"{found} This directory keeps the first, which its stages were made with. A "
+        "new --workdir takes the second."
+      )
+      return None
+    which = "first" if found.best == found.present else "second"
+    if found.is_clear:
+      log.info("%s So the %s is used.", found, which)
+    else:
+      self.warnings.append(f"{found} The {which} is used; {_UNSETTLED}")
+    return None if found.best == found.present else found.best
+
+  def extra_model(self, path: str, flags: Settings) -> models.Classifier:
+    """A second trained model, checked against the data."""
+    return self._fit(self._in_own_order(self._open_model(path, flags)))
+
+  def _in_own_order(self, model: models.Classifier) -> models.Classifier:
+    """Names a second model's classes, if it clearly orders them another way."""
+    if is_numbered(model.class_names) and not self._settings.class_names:
+      found = _class_order.compare(model, self.dataset, self._settings.chunk_size)
+      if found and found.is_clear and len(found.best) == model.num_classes:
+        return model.replace(class_names=found.best)
+      if found and self.dataset.guessed_order:
+        self.warnings.append(f"{found} The first is used; {_UNSETTLED}")
+    return model
 
   @property
-  def hardening_recipe(self) -> training.Recipe:
-    recipe = self.recipe(self.settings.harden_epochs)
-    if (rate := self.settings.harden_learning_rate) is not None:
-      recipe = dataclasses.replace(recipe, learning_rate=rate)
-    images = len(self.stored_split("train"))
-    return repair.with_defaults(recipe, self.hardener, self.model, images)
+  def labelled(self) -> bool:
+    return self.dataset.train.labels is not None
 
   @functools.cached_property
-  def fuzzer(self) -> fuzzing.Fuzzer:
-    return fuzzers.named(self.settings.fuzzer, self.settings.fuzzer_args)
-
-  @functools.cached_property
-  def criteria(self) -> list[evaluation.Criterion]:
-    pairs = map(_values.name_and_number, self.settings.coverage)
-    return [evaluation.Criterion(*pair) for pair in pairs]
-
-  @functools.cached_property
-  def seed_attack(self) -> tuple[attacks.Attack, ...]:
-    s = self.settings
-    if s.seed_cases and s.seed_attack:
-      raise _errors.InputError("Give --seed_cases or --seed_attack, not both.")
-    names = self.fuzzer.seed_attack if s.seed_attack is None else s.seed_attack
-    keywords = {} if s.attacks else s.attack_args
-    return () if s.seed_cases else attacks.named(names, keywords)
-
-  @functools.cached_property
-  def options(self) -> fuzzing.Options:
-    s = self.settings
-    names = ("num_cases", "max_mutations", "max_seconds", "num_seeds", "correct_only")
-    names += ("cases_per_seed", "batch_size", "chunk_size", "bfloat16", "seed")  # type: ignore[assignment]
-    given = {name: getattr(s, name) for name in names}
-    options = fuzzing.Options(seed_attack=self.seed_attack, **given)
-    images = len(getattr(self.dataset, s.seed_split))
-    return fuzzing.with_defaults(options, self.fuzzer, self.model, images)
-
-  @functools.cached_property
-  def suite(self) -> evaluation.Suite:
-    if not self.settings.attacks:
-      quick = self.settings.suite == "quick"
-      return evaluation.quick() if quick else evaluation.standard()
-    chosen = attacks.named(self.settings.attacks, self.settings.attack_args)
-    return evaluation.Suite(chosen, chosen)
+  def model(self) -> models.Classifier:
+    """The user's trained model; or, if the twins are trained here, their start."""
+    s, shape = self._settings, self.dataset.train.image_shape
+    if not self.trains_twins:
+      assert self._trained
+      return self._fit(self._trained)
+    if not self.labelled:
+      raise _errors.InputError(
+        f"{s.dataset} has no labels, so no model can be trained on it. Add labels, or "
+        "give a trained --model, whose predictions then stand in."
+      )
+    names = self.dataset.class_names
+    if self._trained:
+      return models.with_new_classes(
+        self._trained, names, seed=s.seed, input_shape=shape
+      )
+    if s.mean or s.std or s.channel_order:
+      raise _errors.InputError(
+        "--mean, --std and --channel_order describe an imported model, but "
+        f"{s.model} is trained here. Leave them out."
+      )
+    fresh = models.create(s.model, shape, names, seed=s.seed)
+    return fresh.replace(resize=data.Resize(s.resize or "crop"))
 
   @property
-  def attack_size(self) -> int:
-    default = evaluation.default_attack_size(self.model, self.suite)
-    return self.settings.attack_size or default
+  def class_names(self) -> tuple[str, ...]:
+    if not self._settings.black_box:
+      return self.model.class_names
+    if not self.dataset.class_names:
+      raise _errors.InputError(
+        f"{self._settings.dataset} has no labels, so the black box's classes are not "
+        "known. List them in --class_names."
+      )
+    return self.dataset.class_names
+
+  @functools.cached_property
+  def vulnerable(self) -> models.Classifier | None:
+    """The user's weaker twin."""
+    if not self._settings.vulnerable:
+      return None
+    twin = self.extra_model(self._settings.vulnerable, self._settings)
+    if twin.num_classes != self.model.num_classes:
+      raise _errors.InputError(
+        f"--vulnerable has {twin.num_classes} classes and --model has "
+        f"{self.model.num_classes}. Twins must share their classes."
+      )
+    return twin
+
+  def _fit(self, model: models.Classifier) -> models.Classifier:
+    """Checks a trained model against the data, and gives it the data's class names."""
+    shape, names = self.dataset.train.image_shape, self.dataset.class_names
+    if model.input_shape != shape:
+      raise _errors.InputError(
+        f"The model takes images of shape {model.input_shape}, but the data's are "
+        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to "
+        "convert them, or --layout if their channels come first."
+      )
+    counts = f"The model has {model.num_classes} classes and the data {len(names)}"
+    if names and len(names) != model.num_classes:
+      if len(names) > model.num_classes or not is_numbered(names):
+        raise _errors.InputError(
+          f"{counts}, so labels would be out of range or mismatched. "
+          + _about_other_classes(model, len(names))
+        )
+      self.warnings.append(f"{counts}; label k is taken to mean its output k.")
+    own = model.class_names
+    if own != names and set(own) == set(names) and not self._settings.class_names:
+      raise _errors.InputError(
+        f"A model orders its classes as {', '.join(own[:5])}, ... and the labels here "
+        f"are {', '.join(names[:5])}, ... Score it alone, as the --model of a new "
+        "--workdir. Only if it really has the second order, give that as --class_names."
+      )
+    return model if is_numbered(names) else model.replace(class_names=names)
+
+  def _with_labels(self, split: data.Split) -> data.Split:
+    if split.labels is not None:
+      return split
+    size = self._settings.chunk_size
+    return split.with_labels(evaluation.predict(self.model, split, chunk_size=size))
+
+  @functools.cached_property
+  def _parts(self) -> tuple[data.Split, data.Split]:
+    train = self.dataset.train
+    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / max(len(train), 1)))
+
+  @property
+  def validation(self) -> data.Split:
+    """Set aside for whatever is chosen on data; never trained on or fuzzed."""
+    return self._parts[1]
+
+  def stored_split(self, name: str) -> data.Split:
+    """ "train", "validation", "test" or "whole", without labels if it has none."""
+    own = dict(zip(("train", "validation"), self._parts, strict=True))
+    return own[name] if name in own else getattr(self.dataset, name)
+
+  def split(self, name: str) -> data.Split:
+    """Like `stored_split`, with the subject's predictions for missing labels."""
+    if name not in self._splits:
+      self._splits[name] = self._with_labels(self.stored_split(name))
+    return self._splits[name]
+
+  def read_cases(self, path: str | pathlib.Path, *needed: str) -> store.StoredCases:
+    cases = store.read_cases(pathlib.Path(path), *needed)
+    labels = np.zeros(0) if cases.split.labels is None else cases.split.labels
+    # A black box is known only through the data.
+    like = (self.dataset.train.image_shape, len(self.class_names))
+    try:
+      attacks.check_like(*like, cases.split.image_shape, labels)
+    except _errors.InputError as error:
+      raise _errors.InputError(f"{path} does not fit the model. {error}") from error
+    return cases
+
+  def labelled_cases(self, path: str) -> store.StoredCases:
+    cases = self.read_cases(path, "labels")
+    if cases.origin_hashes is not None and self.labelled:
+      self._check_class_order(cases)
+    return cases
+
+  def _check_class_order(self, cases: store.StoredCases) -> None:
+    """A file of cases holds no class names, but its origins show their order."""
+    for split in (self.dataset.train, self.dataset.test):
+      rows = cases.rows_in(split)
+      ours, theirs = split.require_labels()[rows], cases.split.require_labels()
+      if np.count_nonzero((ours != theirs)[rows >= 0]) > len(rows) / 2:
+        raise _errors.InputError(
+          f"Most labels of {cases.path} are not those of their origins here, so its "
+          "classes are in another order. Fuzz again with this model and --class_names."
+        )

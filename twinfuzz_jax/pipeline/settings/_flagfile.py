@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from twinfuzz_jax import _errors
 
 
-def text_of(arguments: Iterable[str]) -> str:
+def flagfile_text(arguments: Iterable[str]) -> str:
   """An argument that a plain line would change is written as a JSON string."""
   lines = (
     a if a.isprintable() and a == a.strip() else json.dumps(a) for a in arguments
@@ -23,7 +23,9 @@ def _read(path: str) -> list[str]:
     return [json.loads(line) if line[0] == '"' else line for line in lines]
 
 
-def expand(arguments: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[str]:
+def expand_flagfiles(
+  arguments: Iterable[str], inside: tuple[str, ...] = ()
+) -> Iterator[str]:
   """Puts each --flagfile's arguments in its place. absl fails on a byte-order mark."""
   waiting = iter(arguments)
   for argument in waiting:
@@ -36,4 +38,4 @@ def expand(arguments: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[s
     ):
       raise _errors.InputError("--flagfile needs a path: --flagfile=FILE.")
     if (real := os.path.realpath(path)) not in inside:  # It may name itself.
-      yield from expand(_read(path), (*inside, real))
+      yield from expand_flagfiles(_read(path), (*inside, real))

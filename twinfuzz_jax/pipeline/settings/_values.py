@@ -100,6 +100,19 @@ def criteria(text: str) -> list[str]:
   return [part for part in names_or_none(text) if name_and_number(part)]
 
 
+def name_and_limit(text: str) -> tuple[str, float | None]:
+  """Splits `rotation=15`; the limit may be left out."""
+  name, equals, limit = text.partition("=")
+  return name, number(0)(limit) if equals else None
+
+
+def threats(text: str) -> list[str]:
+  parts = names(text)
+  if len({name_and_limit(part)[0] for part in parts}) < len(parts):
+    raise ValueError("Name each threat once.")
+  return parts
+
+
 def size(text: str) -> list[int]:
   parts = [whole(1, 4096)(part) for part in text.lower().replace(",", "x").split("x")]
   if len(parts) > 3:

@@ -7,27 +7,22 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _plugins, data, selection, store
-from twinfuzz_jax.pipeline.engine import _fingerprints
-from twinfuzz_jax.pipeline.engine._job import Job, Stage
-from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.engine import Job, Stage, hashed
+from twinfuzz_jax.pipeline.inputs import other_order
 from twinfuzz_jax.pipeline.stages import _scoring, _training
 
 TOP = "stages/top.npz"
 _SHOWN = 24
 
 
-def _answers_file(job: Job) -> str:
+def _answers_file(job: Job, name: str) -> str:
   """Named by the function, and by the source of its module."""
-  name = job.settings.black_box
-  parts = (
-    _fingerprints.hashed(each)["sha256"]
-    for each in (name, job.fingerprints.plugin(name))
-  )
+  parts = (hashed(each)["sha256"] for each in (name, job.fingerprints.plugin(name)))
   return f"stages/answers-{'-'.join(parts)}.bin"
 
 
-def _black_box(job: Job) -> selection.BlackBox:
-  s, file = job.settings, job.path(_answers_file(job))
+def _black_box(job: Job, name: str) -> selection.BlackBox:
+  s, file = job.settings, job.path(_answers_file(job, name))
   file.parent.mkdir(exist_ok=True)
   if not file.exists():
     # The wrapper may have been mended after a failure; a branch gets no such trust.
@@ -35,13 +30,13 @@ def _black_box(job: Job) -> selection.BlackBox:
     if edited:
       edited[0].rename(file)
       job.inputs.warnings.append(
-        f"{s.black_box} was edited after some answers were stored, and they were "
+        f"{name} was edited after some answers were stored, and they were "
         "reused. If its model has changed, rank again in a new --workdir."
       )
-    elif (inherited := job.source.path / _answers_file(job)).exists():
+    elif (inherited := job.source.path / _answers_file(job, name)).exists():
       with _files.atomic(file) as partial:
         shutil.copy(inherited, partial)
-  function, classes = _plugins.resolve(s.black_box), len(job.inputs.class_names)
+  function, classes = _plugins.resolve(name), len(job.inputs.class_names)
   return selection.BlackBox(function, classes, max_queries=s.max_queries, file=file)
 
 
@@ -58,7 +53,7 @@ def _sources(job: Job, cases: store.StoredCases) -> list[str] | None:
 def _to_rank(job: Job, split: str | None) -> tuple[data.Split, list[str] | None]:
   """The inputs with any labels, and where each came from."""
   if split is None:
-    path = job.settings.cases if job.cases_given else job.path(store.CASES)
+    path = (job.cases_given and job.settings.cases) or job.path(store.CASES)
     cases = job.inputs.read_cases(path)
     return cases.split, _sources(job, cases)
   inputs = job.inputs.stored_split(split)
@@ -72,14 +67,14 @@ def _plain(value: Any) -> Any:
   return value
 
 
-def _rank(job: Job, split: str | None) -> dict[str, Any]:
+def _rank(job: Job, split: str | None) -> store.Ranking:
   inputs, s, (ranked, sources) = job.inputs, job.settings, _to_rank(job, split)
-  box = _black_box(job) if s.black_box else None
+  box = _black_box(job, s.black_box) if s.black_box else None
   pool = selection.Pool(
     ranked.with_labels(None),
     box or job.model(job.subject),
     train=None if inputs.cases_only else inputs.stored_split("train"),
-    budget=inputs.budget,
+    budget=job.methods.budget if _plugins.is_reference(s.method) else None,
     seed=s.seed,
     chunk_size=s.chunk_size,
   )
@@ -105,7 +100,7 @@ def _rank(job: Job, split: str | None) -> dict[str, Any]:
     "split": split,
     "file": s.cases if job.cases_given else None,
     "sha256": pool.inputs.fingerprint(),
-    "queries": box and box.queries,
+    "queries": box.queries if box else None,
     "facts": dict(ranking.facts),
     "metrics": metrics,
   }
@@ -118,7 +113,7 @@ def _split_to_rank(job: Job) -> str:
       f"With these settings, the cases of {job.source.path} no longer apply. To rank "
       f"them all the same, add --cases={job.source.path / store.CASES}."
     )
-  split = _scoring.split_name(job, [], "prioritize")
+  split = _scoring.split_name(job, [])
   advice = "Give the training images as --dataset, and these as --test_dataset."
   if split == "whole" and method in ("dsa", "lsa"):
     warnings.append(
@@ -148,7 +143,7 @@ def add_ranking(job: Job) -> None:
     selection.Pool(train[:0].with_labels(None), like, train=train),
   )
   names = inputs.class_names
-  if s.black_box and inputs.dataset.guessed_order and _class_order.other_order(names):
+  if s.black_box and inputs.dataset.guessed_order and other_order(names):
     inputs.warnings.append(
       "The black box's classes are taken to be in the natural order of their names, "
       "but Keras and torchvision use sorted(), which differs here. Give "
@@ -160,9 +155,7 @@ def add_ranking(job: Job) -> None:
     inputs.warnings.append(
       "With no --dataset, the Fashion-MNIST sample stands in for the model's data."
     )
-  cases = job.cases_given and _fingerprints.hashed(
-    inputs.read_cases(s.cases).fingerprint()
-  )
+  cases = job.cases_given and hashed(inputs.read_cases(str(s.cases)).fingerprint())
   job.split = split = None if cases or job.has("fuzz") else _split_to_rank(job)
   own = {
     "settings": job.fingerprints.keywords(s.method_args),
@@ -170,9 +163,20 @@ def add_ranking(job: Job) -> None:
     "split": split and split + _scoring.limit_of(job, split),
   }
   flags = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
-  key = job.facts.key(*flags, **own)
+  if _plugins.is_reference(s.method):  # No built-in one reads the budget.
+    flags += ("eps", "norm")
+  key = job.keys.of(*flags, **own)
   if inputs.cases_only:
     del key["dataset"]
   after = [job.subject, *([] if cases else ["fuzz"])]
-  run, title = functools.partial(_rank, job, split), f"Ranking by {s.method}"
-  job.add(Stage("ranking", title, key, run, after, [store.RANKING, TOP]))
+  job.add(
+    Stage(
+      "ranking",
+      f"Ranking by {s.method}",
+      key,
+      functools.partial(_rank, split=split),
+      after,
+      outputs=[store.RANKING, TOP],
+      covered=["method_args"],  # Its key holds them as "settings".
+    )
+  )

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _errors, models, selection, store
-from twinfuzz_jax.pipeline.engine import _fingerprints
-from twinfuzz_jax.pipeline.engine._job import Job
+from twinfuzz_jax import _errors, models, repair, selection, store
+from twinfuzz_jax.pipeline.engine import Job, Key, hashed
+
+COVERED = ("method_args",)  # Its key holds them as "selector's args".
 
 
 def scored_split_error(source: object) -> _errors.InputError:
@@ -31,12 +32,12 @@ def trainable(job: Job, cases: store.StoredCases) -> np.ndarray:
   return ~(foreign & cases.made_from(inputs.validation))
 
 
-def key(job: Job) -> dict[str, Any]:
+def key(job: Job) -> Key:
   """The selection's part of a stage's key. Checks the method and its settings too."""
   s = job.settings
   if store.is_ranking(s.select):
-    method: Any = _fingerprints.hashed(store.read_ranking(s.select, 2**62).tolist())
-    return {"select": method, "select_size": job.facts["select_size"]}
+    method: Any = hashed(store.read_ranking(s.select, 2**62).tolist())
+    return {"select": method, "select_size": job.keys["select_size"]}
   train = job.inputs.dataset.train
   empty = selection.Pool(
     train[:0].with_labels(np.zeros(0)), job.inputs.model, train=train
@@ -50,20 +51,20 @@ def key(job: Job) -> dict[str, Any]:
   )
   read = ("select_size", *(("eps", "norm") if s.select_size else ()))
   own = {"select": method, "selector's args": settings}
-  return own | {name: job.facts[name] for name in read}
+  return own | {name: job.keys[name] for name in read}
 
 
 def pool_of(
   job: Job, cases: store.StoredCases, model: models.Classifier
 ) -> selection.Pool:
-  inputs, s, train = job.inputs, job.settings, job.inputs.stored_split("train")
+  s, train = job.settings, job.inputs.stored_split("train")
   origins = cases.rows_in(train)
   return selection.Pool(
     cases.split,
     model,
     train=train,
     origins=train[origins] if (origins >= 0).all() else None,
-    budget=inputs.budget,
+    budget=job.methods.budget,
     seed=s.seed,
     chunk_size=s.chunk_size,
   )
@@ -91,7 +92,7 @@ def rows(job: Job, cases: store.StoredCases, model: models.Classifier) -> np.nda
   elif count and size is not None:
     order = selection.named(s.select, s.method_args)(pool_of(job, cases, model)).order
   order = order[trainable(job, cases)[order]]
-  order = order[: round(size * count) if isinstance(size, float) else size]
+  order = order[: repair.selected_count(size, count)]
   if count and not len(order):
     raise _errors.InputError(
       f"The selection takes none of the {count} cases. Check --select and "

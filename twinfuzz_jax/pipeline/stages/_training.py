@@ -1,11 +1,12 @@
-"""The stages that make models: the twins, and what others share."""
+"""The stages that make the twins, and what all stages that train have in common."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, data, store, training
-from twinfuzz_jax.pipeline.engine._job import RESISTANT, VULNERABLE, Job, Stage
+from twinfuzz_jax.pipeline.engine import RESISTANT, VULNERABLE, Job, Key, Stage
 
 RECIPE = ("learning_rate", "train_batch_size", "augment")
 EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
@@ -13,7 +14,7 @@ EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 
 def _check_training(job: Job) -> None:
   training.check_trainable(job.inputs.model)
-  job.inputs.recipe(1)
+  job.methods.recipe(1)
   labels = job.inputs.dataset.train.labels
   if labels is not None and len(present := np.unique(labels)) == 1:
     raise _errors.InputError(
@@ -26,93 +27,99 @@ def _check_training(job: Job) -> None:
 def add_model(
   job: Job,
   name: str,
-  key: Any,
-  run: Any,
-  *after: str,
-  due: Any = None,
+  key: Key,
+  train: Callable[[Job], store.SavedModel],
+  after: Sequence[str] = (),
+  *,
+  due: Callable[[], bool] | None = None,
+  covered: Sequence[str] = (),
   verb: str = "Training",
 ) -> None:
-  """Plans the stage that trains a model by `run`, or else copies the user's."""
-  title, rescued = f"{verb} the {name} model", f"{name}_last_good"
+  """Plans a stage that trains a model. If it diverges, the last good one is saved."""
+  rescued = f"{name}_last_good"
 
-  def copy() -> dict[str, Any]:
-    job.save(name, job.model(name), trained=False)
-    return {"trained": False}
-
-  def train() -> dict[str, Any]:
+  def run(job: Job) -> store.SavedModel:
     try:
-      return run()
+      return train(job)
     except training.DivergedError as error:
       job.save(rescued, error.classifier)
       raise _errors.InputError(
         f"{error} The last good weights are in {job.path(f'models/{rescued}')}."
       ) from error
 
-  if run is None:
-    job.add(
-      Stage(name, f"Copying the {name} model", key, copy, after, [f"models/{name}"])
-    )
-  else:
-    outputs = [f"models/{name}", f"models/{rescued}"]
-    job.add(Stage(name, title, key, train, after, outputs, due))
+  title, outputs = f"{verb} the {name} model", [f"models/{name}", f"models/{rescued}"]
+  job.add(Stage(name, title, key, run, after, outputs, due, covered))
+
+
+def _copy(job: Job, name: str) -> store.SavedModel:
+  job.save(name, job.model(name), trained=False)
+  return {"trained": False}
+
+
+def _add_copy(job: Job, name: str) -> None:
+  """Plans a copy of the user's own model, under a twin's name."""
+  key, run = job.keys.of("vulnerable", "fine_tune"), functools.partial(_copy, name=name)
+  job.add(Stage(name, f"Copying the {name} model", key, run, [], [f"models/{name}"]))
+
+
+def _craft_examples(job: Job) -> dict[str, int]:
+  s = job.settings
+  examples = training.adversarial_examples(
+    job.model(VULNERABLE),
+    job.inputs.split("train"),
+    job.methods.budget,
+    fraction=s.adversarial_fraction,
+    seed=s.seed,
+    chunk_size=s.chunk_size,
+  )
+  with _files.atomic(job.path(_EXAMPLES_FILE)) as partial:
+    np.savez(partial, images=examples.stored.pixels, labels=examples.require_labels())
+  return {"examples": len(examples)}
 
 
 def add_examples(job: Job) -> None:
-  inputs, s = job.inputs, job.settings
-
-  def run() -> dict[str, Any]:
-    examples = training.adversarial_examples(
-      job.model(VULNERABLE),
-      inputs.split("train"),
-      inputs.budget,
-      fraction=s.adversarial_fraction,
-      seed=s.seed,
-      chunk_size=s.chunk_size,
-    )
-    with _files.atomic(job.path(_EXAMPLES_FILE)) as partial:
-      np.savez(partial, images=examples.stored.pixels, labels=examples.require_labels())
-    return {"examples": len(examples)}
-
-  key = job.facts.key("vulnerable", "eps", "norm", "adversarial_fraction")
-  title = "Crafting FGSM and PGD examples" if s.adversarial_fraction else ""
-  job.add(Stage(EXAMPLES, title, key, run, [VULNERABLE], [_EXAMPLES_FILE]))
+  key = job.keys.of("vulnerable", "eps", "norm", "adversarial_fraction")
+  title = "Crafting FGSM and PGD examples" if job.settings.adversarial_fraction else ""
+  job.add(Stage(EXAMPLES, title, key, _craft_examples, [VULNERABLE], [_EXAMPLES_FILE]))
 
 
-def training_data(job: Job, with_examples: bool) -> list[data.Split]:
-  examples = [store.read_cases(job.path(_EXAMPLES_FILE)).split] if with_examples else []
-  return [job.inputs.split("train"), *examples]
+def training_data(job: Job) -> list[data.Split]:
+  """The training images, and any adversarial examples of the resistant twin."""
+  splits = [job.inputs.split("train")]
+  if job.has(EXAMPLES):
+    splits.append(store.read_cases(job.path(_EXAMPLES_FILE)).split)
+  return splits
+
+
+def _train_vulnerable(job: Job) -> store.SavedModel:
+  inputs, recipe = job.inputs, job.methods.recipe(job.settings.epochs)
+  job.save(VULNERABLE, training.train(inputs.model, inputs.split("train"), recipe))
+  return {"trained": True}
+
+
+def _train_resistant(job: Job) -> store.SavedModel:
+  model, recipe = job.model(VULNERABLE), job.methods.recipe(job.settings.epochs)
+  if trained := job.settings.adversarial_fraction > 0:
+    model = training.train(model, training_data(job), recipe)
+  job.save(RESISTANT, model, trained=trained or job.inputs.trains_twins)
+  return {"trained": trained}
 
 
 def add_twins(job: Job) -> None:
   """Trains both twins; or copies the user's, and derives what is missing."""
-  inputs, s = job.inputs, job.settings
-
-  def vulnerable() -> dict[str, Any]:
-    recipe = inputs.recipe(s.epochs)
-    job.save(VULNERABLE, training.train(inputs.model, inputs.split("train"), recipe))
-    return {"trained": True}
-
-  def resistant() -> dict[str, Any]:
-    model = job.model(VULNERABLE)
-    if trained := s.adversarial_fraction > 0:
-      model = training.train(model, training_data(job, True), inputs.recipe(s.epochs))
-    job.save(RESISTANT, model, trained=trained or inputs.trains_twins)
-    return {"trained": trained}
-
-  copied = job.facts.key("vulnerable", "fine_tune")
-  if s.vulnerable:
-    add_model(job, VULNERABLE, copied, None)
-    add_model(job, RESISTANT, copied, None)
+  if job.settings.vulnerable:
+    _add_copy(job, VULNERABLE)
+    _add_copy(job, RESISTANT)
     return
   _check_training(job)
-  trained = job.facts.key("vulnerable", "fine_tune", "epochs", *RECIPE)
-  if inputs.trains_twins:
-    add_model(job, VULNERABLE, trained, vulnerable)
+  key = job.keys.of("vulnerable", "fine_tune", "epochs", *RECIPE)
+  if job.inputs.trains_twins:
+    add_model(job, VULNERABLE, key, _train_vulnerable)
   else:
-    add_model(job, VULNERABLE, copied, None)
+    _add_copy(job, VULNERABLE)
   add_examples(job)
-  verb = "Training" if s.adversarial_fraction else "Copying"
-  add_model(job, RESISTANT, trained, resistant, VULNERABLE, EXAMPLES, verb=verb)
+  verb = "Training" if job.settings.adversarial_fraction else "Copying"
+  add_model(job, RESISTANT, key, _train_resistant, [VULNERABLE, EXAMPLES], verb=verb)
 
 
 def add_start(job: Job) -> str:

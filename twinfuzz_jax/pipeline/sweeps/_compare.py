@@ -3,30 +3,29 @@
 import collections
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from twinfuzz_jax import _errors, _files, report, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import _command, _results
-from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline import _results, commands, engine, settings
 from twinfuzz_jax.pipeline.sweeps import _sweep
 
 _PAGE, _MARKDOWN, _LATEX, _CSV = (f"compare.{x}" for x in ("html", "md", "tex", "csv"))
 _REMEDY = "Give work directories, a sweep's folder, or their results.json files."
 # They name a run only if nothing else does, since their defaults follow other flags.
-_LAST = _results.RESOLVED
+_LAST = settings.where(lambda flag: flag.computed)
 
 
-def _is_finished(sweep: pathlib.Path, cell: str, commands: list[str]) -> bool:
+def _is_finished(sweep: pathlib.Path, cell: str, wanted: list[str]) -> bool:
   """A cell has results after each of its commands, but counts only after them all."""
   file = sweep / cell / store.RESULTS
   if not file.exists() or (sweep / _sweep.FAILURE.format(cell)).exists():
     return False
   done = _files.read_json(file, store.FORMAT_VERSION, _REMEDY)["commands"]
-  return collections.Counter(commands) <= collections.Counter(c[0] for c in done)
+  return collections.Counter(wanted) <= collections.Counter(c[0] for c in done)
 
 
-def read(path: pathlib.Path) -> Iterator[report.Run]:
+def read_runs(path: pathlib.Path) -> Iterator[report.Run]:
   file = path / store.RESULTS if path.is_dir() else path
   if not file.exists():
     raise _errors.InputError(f"{file} does not exist. {_REMEDY}")
@@ -34,7 +33,7 @@ def read(path: pathlib.Path) -> Iterator[report.Run]:
   if "cells" in results:
     for name in results["cells"]:
       if _is_finished(file.parent, name, results["commands"]):
-        yield from read(file.parent / name)
+        yield from read_runs(file.parent / name)
       else:
         log.warning("The cell %s is left out: it is not finished.", name)
   elif "runs" in results:  # An earlier comparison keeps all that it read.
@@ -43,30 +42,30 @@ def read(path: pathlib.Path) -> Iterator[report.Run]:
     if "contents" not in results:  # Release 0.1 kept them in its manifest alone.
       results["contents"] = _results.contents(store.Workdir.open(file.parent))
     try:
-      yield report.Run.of(str(path), results)
+      yield report.Run.of(str(path), cast(store.Results, results))
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{file} holds no run's results. {_REMEDY}") from error
 
 
-def execute(paths: Sequence[str], given: Mapping[str, Any]) -> _command.Outcome:
+def compare(paths: Sequence[str], given: Mapping[str, Any]) -> commands.Outcome:
   unique = {pathlib.Path(each).resolve(): pathlib.Path(each) for each in paths}
-  runs = [run for path in unique.values() for run in read(path)]
+  runs = [run for path in unique.values() for run in read_runs(path)]
   if not runs:
     raise _errors.InputError(f"There is nothing to compare. {_REMEDY}")
   by = given.get("by", [])
   for name in by:
-    if name.partition(".")[0] not in _settings.FLAGS:
-      raise _errors.unknown("flag in --by", name, _settings.FLAGS)
-  order = sorted(_settings.FLAGS, key=lambda name: (name != "label", name in _LAST))
+    if name.partition(".")[0] not in settings.FLAGS:
+      raise _errors.unknown("flag in --by", name, settings.FLAGS)
+  order = sorted(settings.FLAGS, key=lambda name: (name != "label", name in _LAST))
   groups = report.pool(runs, by, order, given.get("control"))
 
-  folder = pathlib.Path(given.get("workdir") or _command.new_folder())
+  folder = pathlib.Path(given.get("workdir") or commands.new_folder())
   plots = report.comparison_plots(groups)
-  _command.check_free(folder, "runs", _PAGE, _MARKDOWN, _LATEX, _CSV, "plots")
+  commands.check_free(folder, "runs", _PAGE, _MARKDOWN, _LATEX, _CSV, "plots")
   results = {
     "format_version": store.FORMAT_VERSION,
     "config": {"by": by, "control": given.get("control")},
-    "versions": _results.versions(),
+    "versions": engine.versions(),
     "runs": [run._asdict() for run in runs],
   }
   _files.write_json(folder / store.RESULTS, results)
@@ -81,4 +80,4 @@ def execute(paths: Sequence[str], given: Mapping[str, Any]) -> _command.Outcome:
   with store.table_writer(folder / _CSV, head) as table:
     for row in rows:
       table.writerow(store.as_text(x) if isinstance(x, str) else x for x in row)
-  return _command.Outcome(f"{text}\nReport: {folder / _PAGE}", 0)
+  return commands.Outcome(f"{text}\nReport: {folder / _PAGE}", 0)

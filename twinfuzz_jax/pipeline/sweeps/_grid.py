@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.pipeline.settings import _settings, _values
+from twinfuzz_jax.pipeline import settings
 
-Flags = dict[str, Any]
+Flags = settings.Given
 Parse = Callable[[Sequence[str]], Flags]  # Arguments to flags, of any command.
 
 MAX_CELLS = 10_000
@@ -40,7 +40,7 @@ def _axes(grid: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
 
 def _points(name: str, values: list[Any]) -> list[Flags]:
   """An axis is one flag's values, or tables of flags unless that flag takes JSON."""
-  flag = _settings.FLAGS.get(name)
+  flag = settings.FLAGS.get(name)
   takes_tables = flag is not None and isinstance(flag.default, dict)
   if not takes_tables and all(isinstance(v, dict) for v in values):
     return values
@@ -53,11 +53,11 @@ def _parsed(table: Flags, parse: Parse, folder: pathlib.Path) -> tuple[Flags, Fl
   own: Flags = {}
   for key, value in table.items():
     name, dot, inner = key.partition(".")
-    if name in _OF_THE_SWEEP or name not in (*_settings.FLAGS, "flagfile"):
+    if name in _OF_THE_SWEEP or name not in (*settings.FLAGS, "flagfile"):
       raise _errors.unknown(
-        "flag of a cell", name, [n for n in _settings.FLAGS if n not in _OF_THE_SWEEP]
+        "flag of a cell", name, [n for n in settings.FLAGS if n not in _OF_THE_SWEEP]
       )
-    text = _values.show({inner: value} if dot else value)
+    text = settings.show({inner: value} if dot else value)
     if name == "flagfile":
       filed = parse([f"--flagfile={folder / text}"])
     else:
@@ -75,7 +75,7 @@ def _name(points: Sequence[Flags]) -> str:
   def word(key: str, value: Any) -> str:
     if key == "flagfile":
       return pathlib.PurePath(value).stem
-    return str(value) if key == "label" else f"{key}={_values.show(value)}"
+    return str(value) if key == "label" else f"{key}={settings.show(value)}"
 
   shown = ({"label": p["label"]} if "label" in p else p for p in points)
   full = ",".join(word(*item) for point in shown for item in point.items()) or "default"
@@ -101,8 +101,8 @@ def _cells(plan: Flags, folder: pathlib.Path, parse: Parse, given: Flags) -> lis
   ):
     raise _errors.InputError('commands must be a list, such as ["train", "fuzz"].')
   commands = [(command, parse(rest)) for command, *rest in map(shlex.split, lines)]
-  for command in {command for command, _ in commands} - set(_settings.STAGED):
-    raise _errors.unknown("command", command, _settings.STAGED)
+  for command in {command for command, _ in commands} - set(settings.STAGED):
+    raise _errors.unknown("command", command, settings.STAGED)
 
   axes = [_points(*axis) for axis in _axes(grid)]
   if (count := math.prod(map(len, axes))) > MAX_CELLS:

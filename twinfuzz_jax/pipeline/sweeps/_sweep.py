@@ -10,13 +10,12 @@ import jax
 
 from twinfuzz_jax import _errors, _files, _plugins, fuzzing, models, store
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import _command, _results
-from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
-from twinfuzz_jax.pipeline.inputs._inputs import Inputs
-from twinfuzz_jax.pipeline.settings import _settings
+from twinfuzz_jax.pipeline import commands, engine, settings
+from twinfuzz_jax.pipeline.inputs import Inputs, Methods
 from twinfuzz_jax.pipeline.sweeps import _grid
 
 FAILURE = "failures/{}.txt"
+_FILES = ("dataset", "test_dataset", "model", "vulnerable", "cases", "seed_cases")
 _CELLS_PER_CLEARING = 16  # Compiled programs would otherwise pile up without bound.
 
 
@@ -27,28 +26,28 @@ def _missing(flags: Mapping[str, Any]) -> set[str]:
     remote = value.startswith("hf:") or _plugins.is_reference(value)
     return not remote and (os.sep in value or bool(pathlib.PurePath(value).suffix))
 
-  named = (flags.get(name) for name in (*_keys.INPUTS, "cases", "seed_cases"))
+  named = (flags.get(name) for name in _FILES)
   return {v for v in named if v and is_path(v) and not os.path.exists(v)}
 
 
 def _check_names(flags: Mapping[str, Any]) -> None:
   """Whatever can be checked with neither data nor models."""
-  s = _settings.Settings(flags)
-  inputs = Inputs(s)
-  _ = inputs.fuzzer, inputs.seed_attack, inputs.suite, inputs.criteria
-  if s.model.isidentifier() and not os.path.exists(s.model):
-    if s.model not in models.ARCHITECTURES:
-      raise _errors.unknown("model", s.model, [*models.ARCHITECTURES, "module:factory"])
+  s = settings.Settings(flags)
+  methods = Methods(s, Inputs(s), {})
+  _ = methods.fuzzer, methods.seed_attack, methods.chosen_attacks, methods.criteria
+  known = s.model in models.ARCHITECTURES or os.path.exists(s.model)
+  if s.model.isidentifier() and not known:
+    raise _errors.unknown("model", s.model, [*models.ARCHITECTURES, "module:factory"])
 
 
 def _preview(cell: _grid.Cell, root: pathlib.Path, seen: set[str]) -> str:
   """What the cell's first command would make, given the stages `seen` before it."""
   command, flags = cell.commands[0]
-  job = _command.plan(command, flags, root / cell.name).job
+  job = commands.plan(command, flags, root / cell.name).job
   identities: dict[str, str] = {}
   for name, stage in job.planned.items():
-    inputs = [identities.get(each) for each in stage.after]
-    identities[name] = _fingerprints.hashed([name, stage.key, inputs])["sha256"]
+    inputs = [identities.get(read) for read in stage.after]
+    identities[name] = engine.hashed([name, stage.key, inputs])["sha256"]
   new = [
     n for n, key in identities.items() if key not in seen and n not in job.finished
   ]
@@ -59,7 +58,7 @@ def _preview(cell: _grid.Cell, root: pathlib.Path, seen: set[str]) -> str:
   )
 
 
-def _dry_run(cells: Sequence[_grid.Cell], root: pathlib.Path) -> _command.Outcome:
+def _dry_run(cells: Sequence[_grid.Cell], root: pathlib.Path) -> commands.Outcome:
   lines, absent, seen, code = [], set[str](), set[str](), 0
   for cell in cells:
     lacking = set().union(*(_missing(flags) for _, flags in cell.commands))
@@ -69,24 +68,30 @@ def _dry_run(cells: Sequence[_grid.Cell], root: pathlib.Path) -> _command.Outcom
         _check_names(flags)
       plan = "waits for its inputs" if lacking else _preview(cell, root, seen)
     except _errors.InputError as error:
-      plan, code = f"cannot run. {error}", _errors.MISTAKE
+      plan, code = f"cannot run. {settings.as_flags(str(error))}", _errors.MISTAKE
     lines.append(f"{cell.name}: {plan}")
-  commands = ", ".join(command for command, _ in cells[0].commands) if cells else ""
-  lines.append(f"{len(cells)} cells in {root}, each running: {commands}")
+  names = ", ".join(command for command, _ in cells[0].commands) if cells else ""
+  lines.append(f"{len(cells)} cells in {root}, each running: {names}")
   lines += [f"Missing: {path}" for path in sorted(absent)]
-  return _command.Outcome("\n".join(lines), code)
+  return commands.Outcome("\n".join(lines), code)
 
 
-def _run_cell(cell: _grid.Cell, root: pathlib.Path, reuse: str) -> tuple[int, str]:
+def _run_cell(
+  cell: _grid.Cell,
+  root: pathlib.Path,
+  reuse: str,
+  candidates: dict[str, fuzzing.CandidateCache],
+) -> tuple[int, str]:
   """The exit code, and the cause of any failure."""
   where = {"workdir": str(root / cell.name), "reuse": reuse}
   try:
     for command, flags in cell.commands:
-      outcome = _command.execute(command, flags | where)
+      outcome = commands.execute(command, flags | where, candidates)
       if outcome.code:
         return outcome.code, f"{outcome.summary}\nA score is below its floor."
   except Exception as error:
-    return _errors.outcome_of(error)
+    code, cause = _errors.outcome_of(error)
+    return code, settings.as_flags(cause)
   return 0, ""
 
 
@@ -96,7 +101,7 @@ def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -
     "format_version": store.FORMAT_VERSION,
     "config": {"sweep": str(file)},
     "commands": [command for command, _ in cells[0].commands],
-    "versions": _results.versions(),
+    "versions": engine.versions(),
     "cells": [cell.name for cell in cells],
   }
   root.mkdir(parents=True, exist_ok=True)
@@ -105,16 +110,15 @@ def _note(root: pathlib.Path, file: pathlib.Path, cells: Sequence[_grid.Cell]) -
     _files.write_json(root / store.RESULTS, results)
 
 
-@fuzzing.sharing()
-def execute(
+def sweep(
   file: pathlib.Path, given: Mapping[str, Any], parse: _grid.Parse
-) -> _command.Outcome:
+) -> commands.Outcome:
   """Runs the cells of this share. Its exit code is the worst of theirs."""
   every = _grid.read(file, parse, dict(given))
   root = pathlib.Path(
     given.get("workdir") or pathlib.Path("runs", file.stem).absolute()
   )
-  _command.check_free(root, "cells")
+  commands.check_free(root, "cells")
   index, count = given.get("share", (0, 1))
   cells = every[index * len(every) // count : (index + 1) * len(every) // count]
   if given.get("dry_run"):
@@ -122,9 +126,10 @@ def execute(
 
   _note(root, file, every)
   failures, worst = [], 0
+  candidates: dict[str, fuzzing.CandidateCache] = {}
   for number, cell in enumerate(cells, start=1):
     log.info("Cell %d of %d: %s", number, len(cells), cell.name)
-    code, cause = _run_cell(cell, root, given.get("reuse", str(root)))
+    code, cause = _run_cell(cell, root, given.get("reuse", str(root)), candidates)
     _files.remove(record := root / FAILURE.format(cell.name))
     if code:
       _files.write_text(record, cause + "\n")
@@ -135,6 +140,6 @@ def execute(
       jax.clear_caches()
   lines = [f"{len(cells) - len(failures)} of {len(cells)} cells are done."]
   lines += [f"These failed, and {root / 'failures'} has the details:"] * bool(failures)
-  return _command.Outcome(
+  return commands.Outcome(
     "\n".join([*lines, *failures, f"Next: twinfuzz compare {root}"]), worst
   )

@@ -1,0 +1,106 @@
+"""Which flags a command takes from its directory, and which it leaves there."""
+
+import os
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+from twinfuzz_jax import models, store
+from twinfuzz_jax.pipeline.engine import MODELS
+from twinfuzz_jax.pipeline.settings import FLAGS, GATES, Given, Settings, where
+
+_NOT_INHERITED = where(lambda flag: not flag.inherited)
+
+
+class ResolvedFlags(NamedTuple):
+  """The flags that this command runs with, and those that later ones inherit.
+
+  Attributes:
+    effective: Inherited and given: what this command runs with.
+    extra_model: Those of a model that `evaluate` brings from outside, if any.
+    binding: The given ones that no finished stage may contradict.
+    passed_on: What later commands inherit.
+    flagfile: What flags.cfg holds.
+    typed: What repeats this command, after the directory's earlier ones.
+    cases_only: The cases to rank stand in for data, which is never read.
+  """
+
+  effective: Given
+  extra_model: Given
+  binding: set[str]
+  passed_on: Given
+  flagfile: Given
+  typed: Given
+  cases_only: bool
+
+
+def _without(flags: Mapping[str, Any], names: Container[str]) -> Given:
+  return {name: value for name, value in flags.items() if name not in names}
+
+
+def _merge(old: Given, new: Given) -> Given:
+  """The new flags over the old, less those that the new ones make meaningless."""
+  changed = {name for name in new if new[name] != old.get(name, FLAGS[name].default)}
+  stale = where(lambda flag: changed.intersection(flag.follows))
+  if "suite" in new and old.get("attacks"):
+    stale += ("attacks", "attack_args")
+  return _without(old, stale) | new
+
+
+def _swapped(flags: Given) -> Given:
+  """Brings the values that `prioritize` keeps apart to the front, or puts them back."""
+  names = {n: f"prioritize.{n}" for n in where(lambda f: "prioritize" in f.local_to)}
+  names |= {stored: name for name, stored in names.items()}
+  return {names.get(name, name): value for name, value in flags.items()}
+
+
+def _needs_no_data(s: Settings) -> bool:
+  """Whether the cases can stand in for a data set, which need not fit the model."""
+  trained = s.model not in models.ARCHITECTURES and not s.fine_tune
+  return (
+    trained and s.method in ("deepgini", "random") and os.path.isfile(s.cases or "")
+  )
+
+
+def resolve(
+  command: str, given: Given, workdir: store.Workdir, source: store.Workdir
+) -> ResolvedFlags:
+  """`source` is the directory of --from, or else `workdir` itself."""
+  given = dict(given)
+  for name in given.keys() & {"model", "vulnerable"}:
+    path = os.path.expanduser(given[name])
+    if given[name] not in models.ARCHITECTURES and os.path.exists(path):
+      given[name] = os.path.abspath(path)
+  inherited = workdir.flags if workdir.commands else _without(source.flags, ["label"])
+  ranking, scoring = command == "prioritize", command == "evaluate"
+  inherited = _swapped(inherited) if ranking else inherited
+
+  has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}
+  known = (None, *models.ARCHITECTURES, inherited.get("model"))
+  extra_model = {}
+  if scoring and (has_subject or workdir.stages) and given.get("model") not in known:
+    extra_model = {n: v for n, v in given.items() if n == "model" or FLAGS[n].of_model}
+  shared = _without(given, extra_model)
+
+  local = set(where(lambda flag: scoring and command in flag.local_to))
+  if shared.get("cases") == "none":
+    local.add("cases")
+  passed_on = _merge(inherited, _without(shared, {*local, *_NOT_INHERITED}))
+  # Cases named for retraining are not thereby to be scored on, and the floors of
+  # rounds are no gate. Only `prioritize` can use a black box.
+  effective = _merge(_without(inherited, ["cases", *GATES] if scoring else []), shared)
+  if not ranking:
+    effective = _without(effective, ("black_box", "max_queries"))
+  effective.setdefault("suite", "standard" if scoring else "quick")
+  typed = given if source is workdir else effective | extra_model
+  only_ranks = {*source.stages, *workdir.stages} <= {"ranking"}
+  if ranking and only_ranks and _needs_no_data(Settings(effective)):
+    effective = {"dataset": effective["cases"], **effective}
+  return ResolvedFlags(
+    effective=effective,
+    extra_model=extra_model,
+    binding=shared.keys() - local - {"cases"},
+    passed_on=_swapped(passed_on) if ranking else passed_on,
+    flagfile=effective | extra_model if scoring and not has_subject else passed_on,
+    typed=_without(typed, set(_NOT_INHERITED) - {"chunk_size"}),
+    cases_only=ranking and effective.get("dataset") == effective.get("cases", False),
+  )

@@ -1,0 +1,223 @@
+"""Runs one command: inherit settings, plan, check, run the stages, report."""
+
+import contextlib
+import datetime
+import itertools
+import os
+import pathlib
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfuzz_jax import (
+  _errors,
+  _files,
+  _machine,
+  evaluation,
+  fuzzing,
+  report,
+  store,
+  threats,
+)
+from twinfuzz_jax._runtime import _progress
+from twinfuzz_jax._runtime._progress import log
+from twinfuzz_jax.pipeline import _gate, _inherit, _plan, _results, engine, stages
+from twinfuzz_jax.pipeline.engine import GIVEN, Job
+from twinfuzz_jax.pipeline.inputs import Inputs, quick_sample
+from twinfuzz_jax.pipeline.settings import Given, Settings, as_arguments, flagfile_text
+
+
+class Outcome(NamedTuple):
+  summary: str
+  code: int  # To exit with.
+
+
+class Planned(NamedTuple):
+  """A command that has been checked, and has written nothing yet."""
+
+  job: Job
+  flags: _inherit.ResolvedFlags
+  evaluations: list[store.Evaluation]
+  extra_model: stages.Scored | None
+
+
+def new_folder() -> pathlib.Path:
+  stamp = datetime.datetime.now().strftime("%Y%m%d-%H%M%S")
+  # The process id keeps apart runs that start in the same second.
+  names = (f"{stamp}-{os.getpid() + i}" for i in itertools.count())
+  return next(
+    p for n in names if not (p := pathlib.Path("runs", n).absolute()).exists()
+  )
+
+
+def check_free(folder: pathlib.Path, mark: str, *names: str) -> None:
+  """Refuses a folder with these files or results, unless its results have `mark`."""
+  store.Workdir.open(folder)
+  file, remedy = folder / store.RESULTS, "Choose another --workdir."
+  if file.exists() and mark in _files.read_json(file, store.FORMAT_VERSION, remedy):
+    return
+  for name in (store.MANIFEST, store.RESULTS, *names):
+    if (folder / name).exists():
+      raise _errors.InputError(f"{folder / name} belongs to something else. {remedy}")
+
+
+def _open(path: pathlib.Path, given: Given) -> tuple[store.Workdir, store.Workdir]:
+  """The directory to write, and the one to branch from; by default itself."""
+  workdir = store.Workdir.open(path)
+  if "from" not in given:
+    return workdir, workdir
+  source = store.Workdir.open(pathlib.Path(given["from"]))
+  if not source.commands:
+    raise _errors.InputError(
+      f"--from={source.path} is not a work directory: it has no {store.MANIFEST}."
+    )
+  if source.path.resolve() == workdir.path.resolve():
+    raise _errors.InputError("--from starts a new directory. Give another --workdir.")
+  return workdir, source
+
+
+def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
+  workdir, source = _open(folder, given)
+  flags = _inherit.resolve(command, given, workdir, source)
+  settings = Settings(flags.effective)
+  inputs, extra = Inputs(settings, flags.cases_only, workdir.first_release), None
+  if path := flags.extra_model.get("model"):
+    model = inputs.extra_model(path, Settings(flags.extra_model))
+    extra = stages.Scored(GIVEN, model, path)
+  if flags.passed_on != workdir.flags:  # Those stages will start again.
+    workdir.begun.clear()
+  recorded = {} if command == "evaluate" else engine.recorded_defaults(workdir)
+  job = Job(command, settings, inputs, workdir, source, recorded)
+  evaluations = _plan.plan(job, flags.binding, extra)
+  engine.check_can_run(job)
+  return Planned(job, flags, evaluations, extra)
+
+
+def _describe(job: Job) -> None:
+  inputs, names = job.inputs, job.inputs.class_names
+  log.info("Work directory: %s", job.workdir.path)
+  if inputs.cases_only:
+    return
+  (train, validation, test), shape = (
+    _results.sizes(job),
+    inputs.dataset.train.image_shape,
+  )
+  rest = f" to train on, {validation} set aside for validation, {test}" if train else ""
+  counts = f"{train} images{rest}" if train else f"{test} images"
+  log.info("Data: %s to test on, each %s", counts, "x".join(map(str, shape)))
+  log.info(
+    "Classes, in order: %s%s", ", ".join(names[:12]), ", ..." * (len(names) > 12)
+  )
+  limits = (
+    report.describe_threat(
+      name, threats.limit_of(threat, shape), threats.unit_of(threat)
+    )
+    for name, threat in job.methods.threats_by_name.items()
+  )
+  log.info("%s: %s", "Threats" if job.settings.threats else "Budget", ", ".join(limits))
+
+
+def _warn_if_near_chance(job: Job, extra: stages.Scored | None) -> None:
+  """A trained model that guesses has most likely been given the wrong input."""
+  inputs = job.inputs
+  given = {
+    "--model": extra.extra if extra else job.given(GIVEN),
+    "--vulnerable": inputs.vulnerable,
+  }
+  for flag, model in given.items():
+    if model is None or not inputs.labelled:
+      continue
+    part = quick_sample(model, inputs.dataset.train)
+    predictions = evaluation.predict(model, part, chunk_size=job.settings.chunk_size)
+    accuracy = evaluation.Accuracy.of(predictions == part.labels)
+    chance = 1 / model.num_classes
+    if accuracy.value <= chance + 0.15 * (1 - chance):
+      inputs.warnings.append(
+        f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which "
+        "is near chance. Check its preprocessing (--mean, --std, --channel_order, "
+        "--image_size, --resize) and the order of its classes (--class_names)."
+      )
+
+
+def _begin(planned: Planned) -> None:
+  """Notes the command in its directory, and copies the stages that it reuses."""
+  job, flags = planned.job, planned.flags
+  workdir, typed = job.workdir, [job.command, *as_arguments(flags.typed)]
+  workdir.flags = flags.passed_on
+  if typed not in workdir.commands:
+    workdir.commands.append(typed)
+  every = [*job.source.evaluations, *workdir.evaluations, *planned.evaluations]
+  workdir.evaluations = [e for i, e in enumerate(every) if e not in every[i + 1 :]]
+  workdir.claim([store.RESULTS, store.FLAGS, store.REPORT])
+  lines = as_arguments(_results.config(job, Settings(flags.flagfile)))
+  _files.write_text(job.path(store.FLAGS), flagfile_text(lines))
+  for name in job.finished:
+    if name not in workdir.stages:
+      workdir.copy_stage(job.source, name)
+
+
+def _pictures(file: pathlib.Path) -> dict[str, np.ndarray] | None:
+  with contextlib.suppress(_errors.InputError):  # The page can do without them.
+    return _files.read_arrays(file)
+  return None
+
+
+def _report(job: Job) -> store.Results:
+  results = _results.assemble(job)
+  _files.write_json(job.path(store.RESULTS), results)
+  finds, top = (_pictures(job.path(name)) for name in (stages.GALLERY, stages.TOP))
+  _files.write_text(job.path(store.REPORT), report.render(results, finds, top))
+  return results
+
+
+def _execute(
+  command: str,
+  given: Given,
+  folder: pathlib.Path,
+  candidates: dict[str, fuzzing.CandidateCache] | None,
+) -> Outcome:
+  logged: list[str] = []
+  with _progress.noting_warnings(logged):  # Such as those of the readers.
+    planned = plan(command, given, folder)
+  job, warnings = planned.job, planned.job.inputs.warnings
+  job.candidates = candidates
+  floors = stages.floors(job.settings) if command == "evaluate" else {}
+  gated = floors and _gate.choose(job, floors, planned.evaluations, "model" in given)
+  _describe(job)
+  _warn_if_near_chance(job, planned.extra_model)
+  if command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
+    warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
+  for warning in warnings:
+    log.warning(warning)
+  warnings[:0] = logged
+
+  with job.workdir.locked():  # Only now is anything written.
+    _begin(planned)
+    for stage in job.planned.values():
+      engine.run_stage(job, stage)
+    results = _report(job)
+  for warning in results["warnings"]:  # The console shows each only once.
+    log.warning(warning)
+  lines, passed = _gate.judge(floors, results["models"][gated]) if gated else ([], True)
+  summary = [report.summary(results), *lines, f"Report: {job.path(store.REPORT)}"]
+  return Outcome("\n".join(summary), 0 if passed else _errors.GATE_FAILED)
+
+
+def execute(
+  command: str,
+  given: Given,
+  candidates: dict[str, fuzzing.CandidateCache] | None = None,
+) -> Outcome:
+  """Runs a command with the flags that the user gave. A sweep shares `candidates`."""
+  engine.join_processes(given)
+  path = pathlib.Path(given.get("workdir") or new_folder())
+  try:
+    with engine.stopping_on_signals(), engine.own_folder(path) as folder:
+      return _execute(command, given, folder, candidates)
+  except BaseException as error:
+    stopped = isinstance(error, engine.Stopped) or _machine.explain(error)
+    if stopped and os.path.exists(path / store.MANIFEST):
+      error.add_note(
+        f"The same command with --workdir={path} resumes from the last saved state."
+      )
+    raise

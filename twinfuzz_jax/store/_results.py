@@ -1,0 +1,243 @@
+"""The form of `results.json`, and of the stages' results that it is made from.
+
+Accuracies are fractions. Keys that release 0.1 did not write are `NotRequired`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+Versions = dict[str, str | int]  # Of the libraries, with the backend and its devices.
+Interval = Sequence[float]  # Its two ends, at 95%.
+Method = dict[str, Any]  # An attack's `name` and its settings.
+
+
+class Bits(TypedDict):
+  """A flag for each image, packed small enough for the manifest."""
+
+  size: int
+  bits: str
+
+
+class HardeningCheck(TypedDict):
+  epochs: float
+  seconds: float
+  clean: float
+  white_box: float
+
+
+class RoundScores(TypedDict):
+  """On the validation share. Only a real round, not the start, has cases."""
+
+  clean: float
+  transfer: float
+  white_box: float
+  found: NotRequired[int]
+  chosen: NotRequired[int]
+  fol: NotRequired[list[float]]  # Its quantiles among the cases found.
+
+
+class SavedModel(TypedDict, total=False):
+  """How a model under models/ was made. Which keys it has depends on that."""
+
+  trained: bool
+  start: str  # The model that it was fine-tuned from.
+  tunings: int
+  cases: int
+  rounds: list[RoundScores]
+  floors: dict[str, float]
+  met: bool | None
+  hardener: str
+  threat: str
+  checks: list[HardeningCheck]
+  chosen: int | None
+  collapsed: bool
+
+
+class TransferSet(TypedDict):
+  source: str
+  sha256: str
+  size: int
+  attacks: list[Method]
+  unprojected: list[str]
+  median_distance: dict[str, float]
+  warnings: NotRequired[list[str]]
+
+
+class ThreatScores(TypedDict):
+  """Accuracy under one threat."""
+
+  unit: str
+  limit: float
+  images: int
+  worst_case: float  # Under a search within the limit.
+  levels: list[float]  # The severity of levels 0 to 5,
+  by_level: list[float]  # and the accuracy under one random change of each.
+
+
+class Curve(TypedDict):
+  eps: list[float]
+  accuracy: list[float]
+  size: int
+
+
+class ScoreDetails(TypedDict):
+  """What a scoring stage hands on to `results.json` unchanged."""
+
+  per_class: list[float | None]
+  per_class_white_box: list[float | None]
+  broken: dict[str, int]  # Images, by the first attack that broke them.
+  by_eps: Curve | None  # None if no ball was among the threats.
+  threats: NotRequired[dict[str, ThreatScores]]
+  bad_gradients: int
+  warnings: list[str]
+  attacks: list[Method]
+
+
+class ScoreStage(ScoreDetails):
+  clean: Bits
+  white_box: dict[str, Bits]
+
+
+class CasesScore(TypedDict):
+  correct: int
+  size: int
+  file: str
+  accuracy: NotRequired[float | None]
+
+
+class Intervals(TypedDict):
+  clean: Interval
+  transfer: dict[str, Interval] | None
+  white_box: dict[str, Interval]
+
+
+class Sizes(TypedDict):
+  clean: int
+  transfer: int | None
+  white_box: int
+
+
+class ModelScores(ScoreDetails):
+  """One evaluation of one model."""
+
+  model: str
+  suite: str
+  split: str
+  path: str | None
+  clean: float
+  transfer: dict[str, float] | None  # By attack.
+  white_box: dict[str, float]  # By attack or threat, and their `worst_case`.
+  intervals: Intervals
+  sizes: Sizes
+  transfer_set: TransferSet | None
+  transfer_reason: NotRequired[str]
+  cases: NotRequired[CasesScore]
+
+
+class Difference(TypedDict):
+  difference: float
+  interval: Interval
+
+
+class Gain(TypedDict):
+  clean: Difference
+  transfer: dict[str, Difference] | None
+  white_box: dict[str, Difference]
+
+
+class Coverage(TypedDict):
+  parameter: float | None
+  cases: float
+  origins: float
+
+
+class Exported(TypedDict):
+  tried: int
+  survived: int
+
+
+class Fuzzing(TypedDict):
+  """The fields of `fuzzing.Stats`, what was fuzzed, and the stages around it."""
+
+  candidates: int
+  seeds: int
+  steps: int
+  mutations: int
+  queued: int
+  cases: int
+  faults: int
+  new_faults: int
+  origins_broken: int
+  pairs_confused: int
+  mean_ssim: float | None
+  mean_distance: float | None
+  max_distance: float | None
+  seconds: float
+  seed_seconds: float
+  compile_seconds: float
+  waiting_seconds: float
+  stopped_by: str
+  thresholds: dict[str, float]
+  candidates_removed: dict[str, int]
+  mutants_removed: dict[str, int]
+  confusions: list[list[int]]
+  timeline: list[list[float]]
+  fuzzer: str
+  subject: str
+  seed_split: str
+  seed_attack: list[Method]
+  bounded: bool
+  remedies: dict[str, str]
+  threat: NotRequired[str]
+  warnings: NotRequired[list[str]]
+  prepared: NotRequired[dict[str, float]]
+  coverage: NotRequired[dict[str, Coverage]]
+  exported: NotRequired[Exported]
+
+
+class Ranking(TypedDict):
+  method: str
+  inputs: int
+  split: str | None
+  file: str | None
+  sha256: str
+  queries: int | None
+  facts: dict[str, Any]
+  metrics: dict[str, Any] | None  # The fields of `selection.Assessment`.
+
+
+class Data(TypedDict):
+  image_shape: Sequence[int]
+  class_names: Sequence[str]
+  labelled: bool
+  train: int
+  validation: int
+  test: int
+  test_sha256: str
+  test_is_held_out: bool
+
+
+class StageSummary(TypedDict):
+  seconds: float
+  kernel: str | int
+  versions: NotRequired[Versions]
+
+
+class Results(TypedDict):
+  """A work directory's `results.json`. docs/commands.md explains its keys."""
+
+  format_version: int
+  config: dict[str, Any]  # By flag.
+  versions: Versions
+  commands: list[list[str]]
+  data: Data
+  contents: NotRequired[str]
+  subject: str
+  saved_models: dict[str, SavedModel]
+  fuzz: Fuzzing | None
+  ranking: Ranking | None
+  models: dict[str, ModelScores]
+  gain_over_control: Gain | None
+  evaluations: list[ModelScores]
+  warnings: list[str]
+  stages: dict[str, StageSummary]
