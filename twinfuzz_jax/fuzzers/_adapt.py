@@ -1,6 +1,6 @@
 """ADAPT (Lee et al., 2020): learns, for each seed, which neurons to raise."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,21 @@ class Learner(NamedTuple):
   covered: jax.Array  # [records, bytes]: and what each covered.
 
 
+class _Measures(NamedTuple):
+  """What feedback needs of a child."""
+
+  active: jax.Array  # [N]: the neurons that it covers.
+  changed_class: jax.Array
+  starts_episode: jax.Array
+  strategy: jax.Array
+
+
 def _one_entry_of_each_seed(episodes: int) -> fuzzing.Scheduler:
   """A seed's mutants in order; once they run out, the seed again for a new episode."""
 
-  def choose(waiting: fuzzing.Waiting, size: int, _: Any) -> fuzzing.Choice:
+  def choose(
+    waiting: fuzzing.Waiting, size: int, _: np.random.Generator
+  ) -> fuzzing.Choice:
     order = np.argsort(waiting.is_seed, kind="stable")
     chosen = np.sort(order[np.unique(waiting.seeds[order], return_index=True)[1]])[
       :size
@@ -57,6 +68,9 @@ def adapt(
 ) -> fuzzing.Fuzzer:
   """Evolves strategies towards those that cover most. It works on a batch of seeds.
 
+  Lee et al., "Effective White-Box Testing of Deep Neural Networks with Adaptive
+  Neuron-Selection Strategy", 2020.
+
   Args:
     neurons: How many a strategy selects at each visit.
     steps: In one visit.
@@ -66,6 +80,10 @@ def adapt(
     generations: How many a seed gets before the next takes its place.
     max_relative_distance: Of a mutant that is queued.
     bounded: False lets mutants leave the budget's ball.
+
+  Example:
+    >>> fuzzers.adapt(population=10, generations=2).scheduler.patience
+    20
   """
   for name, value in {"neurons": neurons, "generations": generations}.items():
     _errors.check_number(f"{name} of adapt", value, 1, whole=True)
@@ -73,17 +91,18 @@ def adapt(
   population += population % 2
   records = _GENERATIONS_KEPT * population
 
-  def active(seen: Observation) -> jax.Array:
-    return seen.neurons("means")[: -seen.model.num_classes] > threshold
+  def active(observation: Observation) -> jax.Array:
+    return observation.neurons("means")[: -observation.model.num_classes] > threshold
 
   def init_seed(seed: Observation) -> Learner:
     first = active(seed)
     upcoming = jnp.zeros((population, strategies.FEATURES), jnp.float16)
     tried = jnp.zeros((records, strategies.FEATURES), jnp.float16)
     covered = jnp.zeros((records, -(-len(first) // 8)), jnp.uint8)
-    return Learner(jnp.int32(-1), 1 * first, first & False, upcoming, tried, covered)
+    counts, in_errors = first.astype(jnp.int32), jnp.zeros_like(first)
+    return Learner(jnp.int32(-1), counts, in_errors, upcoming, tried, covered)
 
-  def begin(parent: Observation, key: jax.Array) -> Any:
+  def begin(parent: Observation, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     s, limit = parent.seed_state, strategies.LIMIT
     uniform = jax.random.uniform(key, (strategies.FEATURES,), float, -limit, limit)
     new = jnp.where(
@@ -93,16 +112,20 @@ def adapt(
     scores = strategies.neuron_scores(strategy, parent.run_state, s.counts, s.in_errors)
     return strategy, _shared.top_mask(scores, neurons)
 
-  def objective(seen: Observation) -> jax.Array:
-    chosen = seen.visit_state[1]
-    raised = (chosen * seen.neurons()[: len(chosen)]).sum()
-    return 0.5 * raised - 0.5 * jax.nn.softmax(seen.logits)[seen.target]
+  def objective(observation: Observation) -> jax.Array:
+    chosen = observation.visit_state[1]
+    raised = (chosen * observation.neurons()[: len(chosen)]).sum()
+    return 0.5 * raised - 0.5 * jax.nn.softmax(observation.logits)[observation.target]
 
-  def measure(child: Observation) -> Any:
+  def measure(child: Observation) -> _Measures:
     changed = child.logits.argmax() != child.target
-    return active(child), changed, child.is_seed, child.visit_state[0]
+    return _Measures(
+      active(child), changed, jnp.asarray(child.is_seed), child.visit_state[0]
+    )
 
-  def learn(s: Learner, measures: Any, real: jax.Array) -> tuple[jax.Array, Learner]:
+  def learn(
+    s: Learner, measures: _Measures, real: jax.Array
+  ) -> tuple[jax.Array, Learner]:
     """One seed's visit. The scheduler never gives a seed two rows of a step."""
     on, changed, is_new, strategy = measures
     on &= real[:, None]
@@ -129,7 +152,7 @@ def adapt(
     # Bred anew at each visit of a generation's last episode, so that all of it counts.
     due = (s.episode % population == population - 1) & (c.seeds >= 0)
 
-    def breed_due(row: Any) -> jax.Array:
+    def breed_due(row: tuple[jax.Array, Learner, jax.Array]) -> jax.Array:
       return jax.lax.cond(row[0], next_generation, lambda s, _: s.upcoming, *row[1:])
 
     upcoming = jax.lax.cond(
@@ -138,6 +161,7 @@ def adapt(
     return fuzzing.Merged(rose, s._replace(upcoming=upcoming), c.run_state)
 
   return fuzzing.Fuzzer(
+    name="adapt",
     check=_shared.neuron_count,
     mutator=fuzzing.ascend(
       objective, steps=steps, step_size=step_size, rule="raw", jitter=0, begin=begin
@@ -151,6 +175,10 @@ def adapt(
       init_run=lambda model, _: strategies.fixed_features(model),
     ),
     scheduler=_one_entry_of_each_seed(generations * population),
-    scores={"episode": lambda seen: seen.seed_state.episode + seen.is_seed},
+    scores={
+      "episode": lambda observation: (
+        observation.seed_state.episode + observation.is_seed
+      )
+    },
     bounded=bounded,
   )

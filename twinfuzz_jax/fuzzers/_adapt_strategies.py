@@ -1,7 +1,5 @@
 """ADAPT's neuron features, and its learning of strategies over them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import numpy as np
 from twinfuzz_jax import models
 
 FEATURES, LIMIT = 29, 5.0
+_Picked = tuple[jax.Array, jax.Array]  # What is covered so far, and the records left.
 _KINDS = ("norm", "pool", "conv", "dense", "activation", "merge", "other")
 
 
@@ -19,10 +18,10 @@ def fixed_features(model: models.Classifier) -> jax.Array:
     models.layer_of_neurons(model)[:count],
     models.incoming_weights(model)[:count],
   )
-  kind = np.array([_KINDS.index(each.kind) for each in layers])[layer]
+  kind = np.array([_KINDS.index(entry.kind) for entry in layers])[layer]
   decile = 10 * jnp.argsort(jnp.argsort(-weights)) // len(layer)
   chosen = (4 * layer // len(layers), 4 + jnp.minimum(decile, 5), 10 + kind)
-  return sum(jax.nn.one_hot(each, 17) for each in chosen)  # type: ignore[return-value]
+  return sum(jax.nn.one_hot(feature, 17) for feature in chosen)  # type: ignore[return-value]
 
 
 def neuron_scores(
@@ -49,7 +48,7 @@ def parents(covered: jax.Array, known: jax.Array, count: int) -> jax.Array:
 
   alone = size(covered) / (8 * covered.shape[1] + 1)  # Under 1, so it only breaks ties.
 
-  def pick(carry: Any, _: None) -> Any:
+  def pick(carry: _Picked, _: None) -> tuple[_Picked, jax.Array]:
     union, free = carry
     best = jnp.where(free, size(covered & ~union) + alone, -1).argmax()
     return (union | covered[best], free.at[best].set(False)), best

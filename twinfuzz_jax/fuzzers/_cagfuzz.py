@@ -16,18 +16,27 @@ _CALIBRATION_IMAGES, _CALIBRATION_QUANTILE = 500, 0.99
 _NOISES, _LIKENESS = np.array([0, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3], "f"), 0.85
 
 
-def _cosine(a: Any, b: Any) -> Any:
-  return optax.cosine_similarity(a, b, epsilon=1e-12)
+def _cosine(a: jax.Array, b: jax.Array) -> jax.Array:
+  return jnp.asarray(optax.cosine_similarity(a, b, epsilon=1e-12))
 
 
-def _back(gan: Any, weights: Any, there: Any, noise: Any, key: Any, shape: Any) -> Any:
+def _back(
+  gan: training.CycleGAN,
+  weights: Any,
+  there: jax.Array,
+  noise: jax.Array,
+  key: jax.Array,
+  shape: tuple[int, ...],
+) -> jax.Array:
   return gan.back(
     weights, there + 2 * noise * jax.random.normal(key, there.shape), shape
   )
 
 
-def tolerated_noise(gan: training.CycleGAN, weights: Any, split: data.Split) -> Any:
-  """Digits shrug off ten times the noise that ruins a photograph."""
+def tolerated_noise(
+  gan: training.CycleGAN, weights: Any, split: data.Split
+) -> np.float32:
+  """The most noise that leaves round trips alike. Digits bear far more than photos."""
 
   def likeness(weights: Any, image: jax.Array) -> jax.Array:
     there, key = gan.there(weights, image), jax.random.key(0)
@@ -58,12 +67,15 @@ def cagfuzz(
 ) -> fuzzing.Fuzzer:
   """Keeps the round trips whose deep features stay closest. It ignores eps.
 
+  Zhang et al., "CAGFuzz: Coverage-Guided Adversarial Generative Fuzzing Testing for
+  Image-Based Deep Learning Systems", 2022.
+
   Args:
     children: Round trips of each parent, the paper's N1.
     noise: Added between the two generators, so that those differ. By default the most
       that leaves the typical one an SSIM of 0.85 to the noiseless one.
     top: How many of them are kept, the paper's K.
-    features: The frozen network: an architecture to train, or a model as for --model.
+    features: The frozen network: an architecture to train, a model, or its path.
     layer: Its layer to read; by default the last before the logits.
     min_similarity: The cosine to the parent and to the origin. By default, what only
       1% of pairs of images of different classes reach.
@@ -75,6 +87,10 @@ def cagfuzz(
     gan_steps: Of its training.
     gan_batch_size: Images of each domain in one step.
     gan_learning_rate: Adam's.
+
+  Example:
+    >>> fuzzers.cagfuzz(noise=0, children=1).mutator.children
+    1
   """
   _errors.check_number("top of cagfuzz", top, 1, whole=True)
   _errors.check_number("temperature of cagfuzz", temperature, 1e-6)
@@ -98,7 +114,9 @@ def cagfuzz(
       .ravel()
     )
 
-  def calibrated(network: models.Classifier, subject: Any, split: data.Split) -> Any:
+  def calibrated(
+    network: models.Classifier, subject: models.Classifier, split: data.Split
+  ) -> float:
     part = split.first(_CALIBRATION_IMAGES)
     labels = evaluation.predict(subject, part) if part.labels is None else part.labels
     size = network.chunk_size
@@ -109,7 +127,9 @@ def cagfuzz(
     across = (found @ found.T)[labels[:, None] != labels]
     return np.quantile(across, _CALIBRATION_QUANTILE) if len(across) else 0.9
 
-  def prepare(subject: models.Classifier, split: data.Split, seed: int) -> Any:
+  def prepare(
+    subject: models.Classifier, split: data.Split, seed: int
+  ) -> dict[str, Any]:
     made: dict[str, Any] = {}
     if not given:
       made["features"] = _shared.train_helper(
@@ -131,10 +151,10 @@ def cagfuzz(
         given.get("features") or models.create(str(features), *shape), layer
       )
 
-  def active(seen: Observation) -> jax.Array:
-    return (seen.neurons("layer") > threshold).sum()
+  def active(observation: Observation) -> jax.Array:
+    return (observation.neurons("layer") > threshold).sum()
 
-  def begin(parent: Observation, _: jax.Array) -> Any:
+  def begin(parent: Observation, _: jax.Array) -> dict[str, jax.Array]:
     network = parent.prepared["features"]
     return {
       "there": gan.there(parent.prepared["generators"], parent.image),
@@ -158,7 +178,7 @@ def cagfuzz(
     lambda child: similarity(child) - child.prepared["min_similarity"],
     minimum=0,
     top=top,
-    remedy="""Use --fuzzer_args='{"min_similarity": 0.5}', or raise gan_steps.""",
+    remedy="Use the fuzzer's `min_similarity=0.5`, or raise its gan_steps.",
   )
   more_than_parent = fuzzing.Feedback(
     lambda child: active(child) > child.visit_state["active"],
@@ -166,6 +186,8 @@ def cagfuzz(
   )
   new_to_run = fuzzing.new_coverage(evaluation.Criterion("nc", threshold))
   return fuzzing.Fuzzer(
+    name="cagfuzz",
+    needs_ball=True,
     check=check,
     prepare=prepare,
     given=given,

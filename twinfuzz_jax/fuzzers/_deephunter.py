@@ -1,6 +1,6 @@
 """DeepHunter (Xie et al., 2019): metamorphic mutation, guided by coverage."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,17 +40,26 @@ def deephunter(
   It ignores eps. A lineage gets one affine step; any other mutant must differ from
   its reference in few pixels, or only a little in each.
 
+  Xie et al., "DeepHunter: A Coverage-Guided Fuzz Testing Framework for Deep Neural
+  Networks", 2019.
+
   Args:
     criterion: "kmnc", "nc", "nbc", "snac" or "tknc".
     parameter: The criterion's; by default 1000 sections, threshold 0.75 or top 10.
     children: Of each visit.
     alpha: "Few pixels" is under this share of them.
     beta: "A little" is under this much.
+
+  Example:
+    >>> fuzzers.deephunter(criterion="nc").bounded
+    False
   """
   default = {"nc": 0.75, "tknc": 10}.get(criterion)
   measure = evaluation.Criterion(criterion, default if parameter is None else parameter)
 
-  def prepare(subject: models.Classifier, split: data.Split, _: int) -> Any:
+  def prepare(
+    subject: models.Classifier, split: data.Split, _: int
+  ) -> dict[str, object]:
     return {"ranges": evaluation.neuron_ranges(subject, split)}
 
   def step(parent: Observation, key: jax.Array) -> Observation:
@@ -82,6 +91,8 @@ def deephunter(
     )
 
   return fuzzing.Fuzzer(
+    name="deephunter",
+    needs_ball=True,
     check=_shared.neuron_count,
     prepare=prepare if measure.needs_ranges else None,
     mutator=fuzzing.Mutator(
@@ -93,12 +104,16 @@ def deephunter(
       ),
       begin=lambda parent, _: _transformations.blurs(parent.image),
     ),
-    case_filters=[fuzzing.Filter("misclassified", lambda s: s.prediction != s.label)],
-    queue_filters=[fuzzing.Filter("correct", lambda s: s.prediction == s.label)],
+    case_filters=[
+      fuzzing.Filter("misclassified", lambda child: child.prediction != child.label)
+    ],
+    queue_filters=[
+      fuzzing.Filter("correct", lambda child: child.prediction == child.label)
+    ],
     feedback=fuzzing.new_coverage(measure),
     scheduler=fuzzing.weighted_pool(
       lambda w: np.log(_ACCEPTANCE[np.minimum(w.visits, 3)])
     ),
-    scores={"affine_steps": lambda seen: seen.entry_state.affine_steps},
+    scores={"affine_steps": lambda observation: observation.entry_state.affine_steps},
     bounded=False,
   )

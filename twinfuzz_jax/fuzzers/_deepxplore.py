@@ -1,6 +1,6 @@
 """DeepXplore (Pei et al., 2017): drives three models to disagree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from twinfuzz_jax.fuzzing import Observation
 _PEERS = ("first_peer", "second_peer")
 
 
-def _patch(shape: tuple[int, ...], side: int, corner: Any = (0, 0)) -> jax.Array:
+def _patch(
+  shape: tuple[int, ...], side: int, corner: Sequence[int] | jax.Array = (0, 0)
+) -> jax.Array:
   rows, cols = (jnp.arange(n) - at for n, at in zip(shape[:2], corner, strict=True))
   return ((rows >= 0) & (rows < side))[:, None, None] & ((cols >= 0) & (cols < side))[
     :, None
@@ -41,13 +43,16 @@ _CONSTRAINTS = {f.__name__: f for f in (light, occlusion, blackout)} | {
 }
 
 
-def _views(seen: Observation) -> list[Observation]:
+def _views(observation: Observation) -> list[Observation]:
   """The image as the subject sees it, and as each peer does."""
-  return [seen, *(seen.under(seen.prepared[name]) for name in _PEERS)]
+  return [
+    observation,
+    *(observation.under(observation.prepared[name]) for name in _PEERS),
+  ]
 
 
-def _disagree(seen: Observation) -> jax.Array:
-  classes = jnp.stack([view.logits.argmax() for view in _views(seen)])
+def _disagree(observation: Observation) -> jax.Array:
+  classes = jnp.stack([view.logits.argmax() for view in _views(observation)])
   return (classes != classes[0]).any()
 
 
@@ -65,8 +70,10 @@ def deepxplore(
 ) -> fuzzing.Fuzzer:
   """Lowers the subject's logit and raises its peers', until they part.
 
+  Pei et al., "DeepXplore: Automated Whitebox Testing of Deep Learning Systems", 2017.
+
   Args:
-    peers: Two other models: architectures to train, or trained ones as for --model.
+    peers: Two other models: architectures to train, or trained ones, or their paths.
     peer_epochs: For those that are trained.
     constraint: The paper's "light", "occlusion" or "blackout"; or "none" but the ball.
     difference_weight: The paper's lambda 1, on the subject's logit.
@@ -75,6 +82,10 @@ def deepxplore(
     steps: The most for one seed.
     threshold: Of neuron coverage.
     bounded: False lets mutants leave the budget's ball.
+
+  Example:
+    >>> sorted(fuzzers.deepxplore(peers=[model, model], constraint="light").given)
+    ['first_peer', 'second_peer']
   """
   if constraint not in _CONSTRAINTS:
     raise _errors.unknown("constraint", constraint, _CONSTRAINTS)
@@ -85,7 +96,9 @@ def deepxplore(
     k: _shared.open_model(p) for k, p in named.items() if p not in models.ARCHITECTURES
   }
 
-  def prepare(subject: models.Classifier, split: data.Split, seed: int) -> Any:
+  def prepare(
+    subject: models.Classifier, split: data.Split, seed: int
+  ) -> dict[str, models.Classifier]:
     return {
       name: _shared.train_helper(named[name], subject, split, peer_epochs, seed + i)
       for i, name in enumerate(_PEERS, start=1)
@@ -99,9 +112,9 @@ def deepxplore(
       if model.num_classes != subject.num_classes:
         raise _errors.InputError("DeepXplore's peers must have the subject's classes.")
 
-  def objective(seen: Observation) -> jax.Array:
-    views, chosen = _views(seen), seen.entry_state[1]
-    own, *others = (view.logits[seen.target] for view in views)
+  def objective(observation: Observation) -> jax.Array:
+    views, chosen = _views(observation), observation.entry_state[1]
+    own, *others = (view.logits[observation.target] for view in views)
     neurons = sum(view.neurons()[chosen[i]] for i, view in enumerate(views))
     return sum(others) - difference_weight * own + neuron_weight * neurons
 
@@ -120,7 +133,7 @@ def deepxplore(
       image=kernels.mutate(parent.image, move, size, parent.origin, None)
     )
 
-  def measure(child: Observation) -> Any:
+  def measure(child: Observation) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
     active = [view.neurons("layer") > threshold for view in _views(child)]
     # Blackout draws a new patch; any other constraint would stay where it is.
     stuck = (child.image == child.visit_state).all() & (constraint != "blackout")
@@ -135,12 +148,16 @@ def deepxplore(
     ]
     return fuzzing.Merged(~found & goes_on, None, covered)
 
-  def init_run(model: models.Classifier, prepared: Any) -> Any:
+  def init_run(
+    model: models.Classifier, prepared: Mapping[str, models.Classifier]
+  ) -> list[np.ndarray]:
     every = (model, *(prepared[name] for name in _PEERS))
-    return [np.zeros(_shared.neuron_count(each), bool) for each in every]
+    return [np.zeros(_shared.neuron_count(m), bool) for m in every]
 
-  remedy = """Raise --eps, or use --fuzzer_args='{"bounded": false}'."""
+  remedy = "Raise `eps=`, or use the fuzzer's `bounded=False`."
   return fuzzing.Fuzzer(
+    name="deepxplore",
+    needs_ball=True,
     prepare=prepare,
     given=given,
     check=check,
@@ -152,7 +169,7 @@ def deepxplore(
     ),
     case_filters=[fuzzing.Filter("disagreement", _disagree, remedy=remedy)],
     feedback=fuzzing.Feedback(measure, merge, init_run=init_run),
-    # Seeds take many steps each, so few at a time finish sooner.
+    # A seed takes many steps, so a small batch gives its first cases sooner.
     scheduler=fuzzing.Scheduler(batch_size=256),
     bounded=bounded,
   )

@@ -1,7 +1,6 @@
 """DLFuzz (Guo et al., 2018): raises rival classes and a few chosen neurons."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +14,15 @@ STRATEGIES = ("often_covered", "rarely_covered", "large_weights", "near_threshol
 
 
 def select(
-  strategy: str, count: int, threshold: float, seen: Observation, key: jax.Array
+  strategy: str, count: int, threshold: float, observation: Observation, key: jax.Array
 ) -> jax.Array:
   """`[N]`: 1 for each neuron to raise, and -1 for each to lower."""
-  counts, is_heavy = seen.run_state
+  counts, is_heavy = observation.run_state
   if strategy == "near_threshold":
-    kinds = np.array([layer.kind for layer in models.neuron_layers(seen.model)])
-    spatial = kinds[models.layer_of_neurons(seen.model)] != "dense"
-    spatial[-seen.model.num_classes :] = False
-    over = seen.neurons("layer") - threshold
+    kinds = np.array([layer.kind for layer in models.neuron_layers(observation.model)])
+    spatial = kinds[models.layer_of_neurons(observation.model)] != "dense"
+    spatial[-observation.model.num_classes :] = False
+    over = observation.neurons("layer") - threshold
     above, below = (
       spatial & (over > 0) & (over < 0.25),
       spatial & (over < 0) & (over > -0.2),
@@ -49,6 +48,8 @@ def dlfuzz(
 ) -> fuzzing.Fuzzer:
   """Reports mutants that change class, and queues near ones that add coverage.
 
+  Guo et al., "DLFuzz: Differential Fuzzing Testing of Deep Learning Systems", 2018.
+
   Args:
     strategies: Any of "often_covered", "rarely_covered", "large_weights" and
       "near_threshold". They share the neurons evenly.
@@ -59,6 +60,10 @@ def dlfuzz(
     threshold: Of neuron coverage.
     max_relative_distance: Of a mutant that is queued.
     bounded: False lets mutants leave the budget's ball.
+
+  Example:
+    >>> fuzzers.dlfuzz(strategies=["rarely_covered"], steps=3).mutator.children
+    3
   """
   strategies = strategies if isinstance(strategies, list | tuple) else [str(strategies)]
   for name in strategies or [""]:
@@ -67,16 +72,23 @@ def dlfuzz(
   _errors.check_number("neurons of dlfuzz", neurons, len(strategies), whole=True)
   shares = [len(part) for part in np.array_split(range(neurons), len(strategies))]
 
-  def begin(parent: Observation, key: jax.Array) -> Any:
+  def begin(parent: Observation, key: jax.Array) -> tuple[jax.Array, jax.Array | int]:
     chosen = sum(
       select(name, shares[i], threshold, parent, jax.random.fold_in(key, i))
       for i, name in enumerate(strategies)
     )
     return _shared.leading_classes(parent.logits, classes), chosen
 
-  def objective(seen: Observation) -> jax.Array:
-    leading, chosen = seen.logits[seen.visit_state[0]], seen.visit_state[1]
-    return 0.5 * leading[1:].sum() - leading[0] + 0.5 * (chosen * seen.neurons()).sum()
+  def objective(observation: Observation) -> jax.Array:
+    leading, chosen = (
+      observation.logits[observation.visit_state[0]],
+      observation.visit_state[1],
+    )
+    return (
+      0.5 * leading[1:].sum()
+      - leading[0]
+      + 0.5 * (chosen * observation.neurons()).sum()
+    )
 
   def merge(c: fuzzing.Children) -> fuzzing.Merged:
     (counts, is_heavy), active = c.run_state, c.measures & c.real[..., None]
@@ -86,7 +98,7 @@ def dlfuzz(
     queue = new / len(counts) > 0.01 / (c.seeds[:, None] + 1)
     return fuzzing.Merged(queue, None, (counts + active.sum((0, 1)), is_heavy))
 
-  def init_run(model: models.Classifier, _: Any) -> Any:
+  def init_run(model: models.Classifier, _: object) -> tuple[jax.Array, jax.Array]:
     weights = models.incoming_weights(model)
     top = _shared.top_mask(weights, max(len(weights) // 10, 1))
     return jnp.zeros(len(weights)), (top > 0) & (weights > 0)
@@ -96,6 +108,7 @@ def dlfuzz(
     _shared.class_count(classes, model.num_classes)
 
   return fuzzing.Fuzzer(
+    name="dlfuzz",
     check=check,
     mutator=fuzzing.ascend(
       objective, steps=steps, step_size=step_size, rule="rms", jitter=0, begin=begin

@@ -7,5 +7,5 @@ from twinfuzz_jax import _plugins, fuzzers, fuzzing
 
 
 def named(name: str, keywords: Mapping[str, Any]) -> fuzzing.Fuzzer:
-  built_in = {each: getattr(fuzzers, each) for each in fuzzers.__all__}
+  built_in = {key: getattr(fuzzers, key) for key in fuzzers.__all__}
   return _plugins.Registry("fuzzer", fuzzing.Fuzzer, built_in).build(name, keywords)

@@ -1,7 +1,5 @@
 """RobOT's FOL-Fuzz (Wang et al., 2021): ascends the first-order loss."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -25,6 +23,8 @@ def robot(
 ) -> fuzzing.Fuzzer:
   """Queues mutants whose FOL sets a record, and reports those that change class.
 
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
+
   Args:
     variant: The "paper", or the authors' "code".
     fol_weight: The weight of FOL in the objective.
@@ -33,6 +33,10 @@ def robot(
     step_size: Times U(0.5, 1.5), times the raw gradient.
     max_queued: The most mutants of one seed that are queued, so that a run moves on.
     bounded: False lets mutants leave the budget's ball.
+
+  Example:
+    >>> fuzzers.robot(variant="code").mutator.children
+    2
   """
   if variant not in _VARIANTS:
     raise _errors.unknown("variant of robot", variant, _VARIANTS)
@@ -43,9 +47,9 @@ def robot(
       _shared.leading_classes(parent.logits, classes) if paper else parent.target[None]
     )
 
-  def objective(seen: Observation) -> jax.Array:
-    leading = jax.nn.softmax(seen.logits)[seen.visit_state]
-    return leading[1:].sum() - leading[0] + fol_weight * seen.fol
+  def objective(observation: Observation) -> jax.Array:
+    leading = jax.nn.softmax(observation.logits)[observation.visit_state]
+    return leading[1:].sum() - leading[0] + fol_weight * observation.fol
 
   def merge(c: fuzzing.Children) -> fuzzing.Merged:
     (record, count), fol = c.seed_state, jnp.where(c.eligible, c.measures, -1)
@@ -56,19 +60,20 @@ def robot(
     queue = good & (earlier < max_queued)
     return fuzzing.Merged(queue, (record, count), None, keep=good if paper else True)
 
-  def init_seed(seed: Observation) -> Any:
+  def init_seed(seed: Observation) -> tuple[jax.Array, jax.Array]:
     return jnp.nan_to_num(seed.fol) if paper else jnp.float32(0), jnp.int32(0)
 
   changed = fuzzing.Filter(
-    "class_change", lambda s: s.logits.argmax() != s.visit_state[0]
+    "class_change", lambda child: child.logits.argmax() != child.visit_state[0]
   )
   sensitive = fuzzing.Filter(
     "gradient",
-    lambda seen: seen.fol,
+    lambda observation: observation.fol,
     minimum=1e-3,
-    remedy="""Use --fuzzer_args='{"variant": "paper"}', which keeps every seed.""",
+    remedy="Use the fuzzer's `variant='paper'`, which keeps every seed.",
   )
   return fuzzing.Fuzzer(
+    name="robot",
     seed_filters=[] if paper else [sensitive],
     mutator=fuzzing.ascend(
       objective,
@@ -79,8 +84,10 @@ def robot(
     ),
     case_filters=[changed],
     queue_filters=[] if paper else [_shared.within(0.5)],
-    feedback=fuzzing.Feedback(lambda seen: seen.fol, merge, init_seed=init_seed),
-    scores={"fol": lambda seen: seen.fol},
+    feedback=fuzzing.Feedback(
+      lambda observation: observation.fol, merge, init_seed=init_seed
+    ),
+    scores={"fol": lambda observation: observation.fol},
     bounded=bounded,
     check=lambda model: _shared.class_count(classes, model.num_classes),
   )

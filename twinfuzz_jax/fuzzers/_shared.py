@@ -1,7 +1,5 @@
 """Small parts that several published methods have in common."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,15 +7,17 @@ from twinfuzz_jax import _errors, data, evaluation, fuzzing, models, training
 
 CLASS_CHANGE = fuzzing.Filter(
   "class_change",
-  lambda seen: seen.logits.argmax() != seen.target,
-  remedy="Raise --eps, or the fuzzer's step_size.",
+  lambda observation: observation.logits.argmax() != observation.target,
+  remedy="Raise `eps=`, or the fuzzer's setting step_size.",
 )
 _HELPER_IMAGES = 20_000
 
 
 def within(limit: float) -> fuzzing.Filter:
   """Passes images nearer their origin than this share of its L2 length."""
-  return fuzzing.Filter("relative_distance", lambda s: s.relative_distance < limit)
+  return fuzzing.Filter(
+    "relative_distance", lambda child: child.relative_distance < limit
+  )
 
 
 def class_count(wanted: int | None, available: int) -> int:
@@ -34,7 +34,7 @@ def leading_classes(logits: jax.Array, wanted: int | None) -> jax.Array:
 
 
 def neuron_count(model: models.Classifier) -> int:
-  """Also the check that a model has neurons at all."""
+  """Raises `InputError` for a model that has none, so it also serves as a check."""
   return sum(models.neuron_widths(model))
 
 
@@ -44,7 +44,7 @@ def top_mask(scores: jax.Array, count: int) -> jax.Array:
   return jnp.zeros(len(scores)).at[places].set(1.0 * (best > -jnp.inf))
 
 
-def open_model(model: Any) -> models.Classifier:
+def open_model(model: str | models.Classifier) -> models.Classifier:
   return model if isinstance(model, models.Classifier) else models.load(str(model))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, _plugins, fuzzing, kernels
+from twinfuzz_jax import _errors, _plugins, fuzzing, kernels, threats
 from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
 
@@ -13,9 +13,11 @@ Quality = Callable[[jax.Array, jax.Array], jax.Array]  # (image, origin) -> []
 
 _AGREEMENT = fuzzing.Filter(
   "agreement",
-  lambda seen: seen.logits.argmax() == seen.vulnerable_logits.argmax(),
-  remedy="Lower --eps, use --seed_attack=none, or turn the filter off with "
-  """--fuzzer_args='{"agreement": false}'.""",
+  lambda observation: (
+    observation.logits.argmax() == observation.vulnerable_logits.argmax()
+  ),
+  remedy="Lower `eps=`, start from clean images with `seed_attack=[]`, or turn the "
+  "filter off with the fuzzer's `agreement=False`.",
 )
 
 
@@ -39,6 +41,9 @@ def twinfuzz(
 ) -> fuzzing.Fuzzer:
   """Ascends FOL and LIB on the resistant twin, and keeps what the monitor passes.
 
+  Dai et al., "TwinFuzz: Dual-Model Fuzzing for Robustness Generalization in Deep
+  Learning", 2026.
+
   Args:
     objective: Replaces the paper's `fol_weight * FOL + LIB`.
     beta: The weight of the entropy in LIB.
@@ -58,14 +63,18 @@ def twinfuzz(
       a "class_change" from the seed's agreed class.
     bounded: False lets mutants leave the budget's ball.
     random_signs: Scrambles the gradient's signs: the `noise` control.
+
+  Example:
+    >>> [part.name for part in fuzzers.twinfuzz(agreement=False).case_filters]
+    ['ssim']
   """
 
-  def information(seen: Observation) -> jax.Array:
-    return kernels.lib(seen.logits, seen.target, beta)  # Eq. 4
+  def information(observation: Observation) -> jax.Array:
+    return kernels.lib(observation.logits, observation.target, beta)  # Eq. 4
 
-  def paper_objective(seen: Observation) -> jax.Array:
-    sensitivity = fol_weight * seen.fol if fol_weight else 0.0  # Eq. 5
-    return sensitivity + (information(seen) if lib else 0.0)  # type: ignore[return-value]
+  def paper_objective(observation: Observation) -> jax.Array:
+    sensitivity = fol_weight * observation.fol if fol_weight else 0.0  # Eq. 5
+    return sensitivity + (information(observation) if lib else 0.0)  # type: ignore[return-value]
 
   # The defect monitor: agreement mining, then task-driven seed selection.
   monitor = [_AGREEMENT] if agreement else []
@@ -78,6 +87,7 @@ def twinfuzz(
   default_size = 0.1 if step_rule == "raw" else _room_left
 
   return fuzzing.Fuzzer(
+    name="noise" if random_signs else "twinfuzz",
     needs_twin=True,
     seed_attack=("bim",),
     seed_filters=monitor,
@@ -90,19 +100,30 @@ def twinfuzz(
     ),
     case_filters=rules[record],
     queue_filters=monitor,
-    feedback=fuzzing.best_of_lineage(lambda seen: seen.fol),
-    scores={"fol": lambda seen: seen.fol, "lib": information},
+    feedback=fuzzing.best_of_lineage(lambda observation: observation.fol),
+    scores={"fol": lambda observation: observation.fol, "lib": information},
     bounded=bounded,
   )
 
 
 def _room_left(seed: Observation) -> jax.Array:
-  """A clean seed has far to go; an attacked one lies near a boundary already."""
-  return jnp.fmax(1 - seed.distance / seed.budget.eps, 0.03)
+  """The share of the limit that the seed has not used.
+
+  A clean seed needs long steps, and an attacked one is near a boundary already.
+  """
+  if threats.is_ball(threat := seed.budget):
+    return jnp.fmax(1 - seed.distance / threat.eps, 0.03)
+  edge = threats.at_edge(threat, jax.random.key(0), seed.origin)
+  return jnp.fmax(1 - seed.severity / threat.severity(seed.origin, edge), 0.03)
 
 
-def _scramble(gradient: jax.Array, key: jax.Array) -> jax.Array:
-  return gradient * jax.random.rademacher(key, gradient.shape, gradient.dtype)
+def _scramble(move: threats.Parameters, key: jax.Array) -> threats.Parameters:
+  leaves, structure = jax.tree.flatten(move)
+  keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
+  return structure.unflatten(
+    leaf * jax.random.rademacher(leaf_key, leaf.shape, leaf.dtype)
+    for leaf, leaf_key in zip(leaves, keys, strict=True)
+  )
 
 
 def _selection(
@@ -129,9 +150,9 @@ def _selection(
   )
   return fuzzing.Filter(
     "ssim" if quality == "ssim" else "quality",
-    lambda seen: measure(seen.image, seen.origin),
+    lambda observation: measure(observation.image, observation.origin),
     minimum=minimum or 0.0,
     drop=drop if minimum is None else None,
-    remedy="""Lower its threshold with --fuzzer_args='{"min_quality": 0.3}', or turn """
-    """it off with '{"quality": null}'.""",
+    remedy="Lower its threshold with the fuzzer's `min_quality=0.3`, or turn it off "
+    "with the fuzzer's `quality=None`.",
   )

@@ -1,33 +1,31 @@
 """The parts of a fuzzer, the device step and the host loop."""
 
 from twinfuzz_jax.fuzzing._ascent import ascend, direction
-from twinfuzz_jax.fuzzing._cases import Cases
-from twinfuzz_jax.fuzzing._cases import from_arrays as cases_from_arrays
-from twinfuzz_jax.fuzzing._cases import hashes as image_hashes
+from twinfuzz_jax.fuzzing._cases import Cases, cases_from_arrays, image_hashes
 from twinfuzz_jax.fuzzing._contract import check_contract
-from twinfuzz_jax.fuzzing._engine._crafted import CandidateCache, known_as, sharing
+from twinfuzz_jax.fuzzing._engine._candidate_cache import CandidateCache
 from twinfuzz_jax.fuzzing._engine._loop import Campaign
-from twinfuzz_jax.fuzzing._engine._step import last_child
-from twinfuzz_jax.fuzzing._feedback import along_lineage, best_of_lineage, new_coverage
-from twinfuzz_jax.fuzzing._feedback import gains as coverage_gains
+from twinfuzz_jax.fuzzing._feedback import (
+  along_lineage,
+  best_of_lineage,
+  coverage_gains,
+  new_coverage,
+)
 from twinfuzz_jax.fuzzing._fuzz import Findings, fuzz
 from twinfuzz_jax.fuzzing._mutation import mutate_once
-from twinfuzz_jax.fuzzing._observation import Context, Observation
+from twinfuzz_jax.fuzzing._observation import Observation
 from twinfuzz_jax.fuzzing._options import Options, with_defaults
 from twinfuzz_jax.fuzzing._parts import (
   Children,
-  Choice,
   Feedback,
   Filter,
   Fuzzer,
   Merged,
   Mutator,
   Objective,
-  Scheduler,
-  Waiting,
   filters_of,
 )
-from twinfuzz_jax.fuzzing._schedulers import weighted_pool
+from twinfuzz_jax.fuzzing._schedulers import Choice, Scheduler, Waiting, weighted_pool
 from twinfuzz_jax.fuzzing._stats import Stats
 from twinfuzz_jax.fuzzing._threat_check import check_threat
 

@@ -44,11 +44,11 @@ def direction(
   if threats.is_ball(threat):
     return _unit_rms(gradient) if rule == "rms" else gradient
   # Step sizes are made for pixels, whose range is 1. So that they mean the same in any
-  # unit, each parameter is measured as a share of its own range.
-  halves = threats.steepest(threat, origin, parameters, gradient)
+  # unit, each parameter is measured as a share of its range: twice its limit.
+  limits = threats.steepest(threat, origin, parameters, gradient)
 
   def times_range(move: PyTree) -> PyTree:
-    return jax.tree.map(lambda m, half: 2 * jnp.abs(half) * m, move, halves)
+    return jax.tree.map(lambda m, limit: 2 * jnp.abs(limit) * m, move, limits)
 
   gradient = times_range(gradient)
   return times_range(_unit_rms(gradient) if rule == "rms" else gradient)
@@ -74,9 +74,9 @@ def ascend(
     step_size: See `rule`. A function gives each lineage its own, from its seed.
     rule: "steepest" moves `step_size * eps` in the budget's norm (for Linf, along
       the gradient's sign); "raw" moves `step_size` times the gradient, and "rms"
-      times the gradient over its root mean square. Under another threat, half of a
-      parameter's range takes the place of eps, and the last two rules measure each
-      parameter as a share of its range.
+      times the gradient over its root mean square. Under another threat, a parameter's
+      limit takes the place of eps, and the last two rules measure each parameter as a
+      share of twice its limit.
     jitter: Each step is scaled by a draw from U(1 - jitter, 1 + jitter).
     transform: `(move, key) -> move`, applied before the step size.
     begin: As in `Mutator`.

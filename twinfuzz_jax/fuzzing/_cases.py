@@ -4,7 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
+
+from twinfuzz_jax import threats
 
 _FILTER_BITS = 28  # 32 MB; wrongly drops about one case in 1,000 after ten million.
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], "u8")
@@ -22,6 +25,9 @@ class Cases:
     origin_predictions: The subject's, on the clean origin.
     origin_hashes: Of the origin's pixels; shows which split it is from.
     scores: `ssim`, `distance`, the fuzzer's own scores and any `twin_predictions`.
+      Under another threat than the ball, `distance` is the Linf distance in pixels, and
+      there are also `severity` and the parameters: as `parameters` if they are one
+      array, and else as `parameters/<path>`.
   """
 
   images: np.ndarray
@@ -56,14 +62,22 @@ class Cases:
 COLUMNS = tuple(f.name for f in dataclasses.fields(Cases) if f.name != "scores")
 
 
-def from_arrays(arrays: Mapping[str, np.ndarray]) -> Cases:
+def cases_from_arrays(arrays: Mapping[str, np.ndarray]) -> Cases:
   scores = {name: a for name, a in arrays.items() if name not in COLUMNS}
   return Cases(**{name: arrays[name] for name in COLUMNS}, scores=scores)
 
 
+def parameter_columns(parameters: threats.Parameters) -> dict[str, np.ndarray]:
+  """A pytree's leaves, in order, by their names among a case's scores."""
+  leaves = jax.tree.leaves_with_path({"parameters": parameters})
+  return {jax.tree_util.keystr(p, simple=True, separator="/"): a for p, a in leaves}
+
+
 def join(parts: Sequence[Cases]) -> Cases:
   tables = [part.arrays() for part in parts]
-  return from_arrays({k: np.concatenate([t[k] for t in tables]) for k in tables[0]})
+  return cases_from_arrays(
+    {k: np.concatenate([t[k] for t in tables]) for k in tables[0]}
+  )
 
 
 @functools.cache
@@ -72,14 +86,14 @@ def _multipliers(size: int) -> np.ndarray:
   return np.random.RandomState(0).randint(0, 2**64, size, np.uint64) | np.uint64(1)
 
 
-def hashes(images: np.ndarray) -> np.ndarray:
+def image_hashes(images: np.ndarray) -> np.ndarray:
   """A 64-bit hash of each float32 image."""
   size = int(np.prod(images.shape[1:]))
   bits = np.ascontiguousarray(images, np.float32).reshape(-1, size).view(np.uint32)
   return np.einsum("ij,j->i", bits, _multipliers(size))
 
 
-class Seen:
+class KnownImages:
   """A Bloom filter of images: fixed in size, and never passes one twice."""
 
   def __init__(self) -> None:

@@ -1,7 +1,6 @@
 """Feedback on a lineage's best score, and on the run's coverage."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,8 @@ import jax.numpy as jnp
 from twinfuzz_jax import evaluation, kernels
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import Observation
+
+_Run = tuple[jax.Array, jax.Array]  # A root seed, and its rows' values folded so far.
 
 
 def along_lineage(
@@ -29,10 +30,9 @@ def along_lineage(
     The state before each child, `[B, C]`, and after each row, `[B]`.
   """
 
-  def within_a_seed(left: Any, right: Any) -> Any:
-    return right[0], jnp.where(
-      left[0] == right[0], combine(left[1], right[1]), right[1]
-    )
+  def within_a_seed(left: _Run, right: _Run) -> _Run:
+    (left_seed, before), (seed, value) = left, right
+    return seed, jnp.where(left_seed == seed, combine(before, value), value)
 
   # Sorted by seed, the earlier rows of a lineage lie just before each row.
   order = jnp.argsort(seeds, stable=True)
@@ -54,11 +54,17 @@ def _merge(children: _parts.Children) -> _parts.Merged:
 
 
 def best_of_lineage(score: _parts.Objective) -> _parts.Feedback:
-  """Queues a child whose score beats its root seed's and every earlier descendant's."""
+  """Queues a child whose score beats its root seed's and every earlier descendant's.
+
+  Example:
+    >>> feedback = fuzzing.best_of_lineage(lambda child: child.fol)
+  """
   return _parts.Feedback(score, _merge, init_seed=score)
 
 
-def gains(covered: jax.Array, bits: jax.Array, mask: jax.Array) -> tuple[Any, Any]:
+def coverage_gains(
+  covered: jax.Array, bits: jax.Array, mask: jax.Array
+) -> tuple[jax.Array, jax.Array]:
   """`kernels.cover` for a step's children, `[B, C]`, in row order."""
   covered, new = kernels.cover(covered, jax.lax.collapse(bits, 0, 2), mask.ravel())
   return covered, new.reshape(mask.shape)
@@ -68,14 +74,19 @@ def new_coverage(criterion: evaluation.Criterion) -> _parts.Feedback:
   """Queues a child that sets a bit which no eligible child has set before it.
 
   A criterion that needs neuron ranges reads them from `prepared["ranges"]`.
+
+  Example:
+    >>> feedback = fuzzing.new_coverage(evaluation.Criterion("nc", 0.5))
   """
 
   def measure(child: Observation) -> jax.Array:
     ranges = child.prepared["ranges"] if criterion.needs_ranges else None
-    return criterion.bits([each[None] for each in child.layer_outputs], ranges)[0]
+    return criterion.bits([out[None] for out in child.layer_outputs], ranges)[0]
 
   def merge(children: _parts.Children) -> _parts.Merged:
-    covered, new = gains(children.run_state, children.measures, children.eligible)
+    covered, new = coverage_gains(
+      children.run_state, children.measures, children.eligible
+    )
     return _parts.Merged(new > 0, children.seed_state, covered)
 
   return _parts.Feedback(

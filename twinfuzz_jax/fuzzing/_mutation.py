@@ -19,15 +19,14 @@ _MAX_UNROLLED = 5
 
 def _enforced(child: Observation, parent: Observation) -> Observation:
   """The child with its parameters projected, and its image made from them."""
-  wanted, found = (jax.tree.map(jnp.shape, x.parameters) for x in (parent, child))
+  wanted, found = (threats.shapes_of(x.parameters) for x in (parent, child))
   if found != wanted:
     raise _errors.InputError(
       f"A mutator's step must return parameters of shape {wanted}, not {found}."
     )
-  proposed = jax.tree.map(
-    lambda new, old: jnp.asarray(new, old.dtype), child.parameters, parent.parameters
+  inside, _ = threats.enforce(
+    parent.budget, parent.origin, child.parameters, parent.parameters
   )
-  inside, _ = threats.enforce(parent.budget, parent.origin, proposed, parent.parameters)
   return child.replace(parameters=inside)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -78,12 +79,10 @@ class Observation:
     ball.
     """
     if "parameters" in changes:
-      image = parameters = changes.pop("parameters")
+      parameters = changes.pop("parameters")
       if not threats.is_ball(self.budget):
-        image = self.budget.apply(self.origin, parameters).astype(self.origin.dtype)
-        image = jnp.clip(jnp.where(jnp.isfinite(image), image, self.origin), 0, 1)
         changes["_parameters"] = parameters
-      changes["image"] = image
+      changes["image"] = threats.image_of(self.budget, self.origin, parameters)
     elif "image" in changes:
       changes["_parameters"] = None
     return dataclasses.replace(self, **changes)
@@ -126,7 +125,7 @@ class Observation:
     return self._context.resistant or self._context.subject
 
   @functools.cached_property
-  def _pass(self) -> tuple[jax.Array, Any]:
+  def _pass(self) -> tuple[jax.Array, Callable[[jax.Array], tuple[jax.Array]]]:
     # Logits and gradient share one pass, which saves a pass in their derivative.
     return jax.vjp(self.model, self.image)
 

@@ -1,13 +1,12 @@
-"""A fuzzing run's pool, limits and sizes."""
+"""A fuzzing run's seeds, limits and sizes."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 
-import jax
-
 from twinfuzz_jax import _errors, attacks, models
-from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax._runtime import _devices
+from twinfuzz_jax.fuzzing import _parts, _schedulers
 
 _MUTATIONS_PER_CASE = 200
 
@@ -50,6 +49,36 @@ class Options:
         _errors.check_number(name, value, int(whole), whole=whole)
 
 
+def _default_batch_size(
+  policy: _devices.Policy,
+  fuzzer: _parts.Fuzzer,
+  subject: models.Classifier,
+  cases: int | None,
+) -> int:
+  most: float = policy.fuzzing_batch(subject.multiply_adds)
+  most /= max(fuzzer.mutator.children / 2, 1) if fuzzer.mutator else 1
+  if fuzzer.scheduler.batch_size != _schedulers.NO_BATCH_LIMIT:
+    most = min(most, fuzzer.scheduler.batch_size)
+  if cases:  # Few cases need few seeds.
+    most = min(most, 2 * cases - 1)
+  return 2 ** int(math.log2(max(most, 16)))
+
+
+def calibration_size(
+  options: Options, fuzzer: _parts.Fuzzer, subject: models.Classifier
+) -> int:
+  """How many images of the first batch set the thresholds that are quantiles.
+
+  An accelerator takes no more than a CPU's default batch, so that default runs on both
+  calibrate on the same images.
+  """
+  size = options.batch_size or 1
+  if _devices.policy().kind == "cpu":
+    return size
+  cpu = _devices.POLICIES["cpu"]
+  return min(size, _default_batch_size(cpu, fuzzer, subject, options.num_cases))
+
+
 def with_defaults(
   options: Options, fuzzer: _parts.Fuzzer, subject: models.Classifier, images: int
 ) -> Options:
@@ -57,12 +86,7 @@ def with_defaults(
   cases = options.num_cases
   if (cases, options.max_mutations, options.max_seconds) == (None, None, None):
     cases = max(images // 10, 1)
-  # A step of a second or so on a CPU; and few cases need few seeds.
-  work = 2e9 if jax.default_backend() == "cpu" else 2e11
-  most = min(work / max(subject.multiply_adds, 1), 2048)
-  most /= max(fuzzer.mutator.children / 2, 1) if fuzzer.mutator else 1
-  wanted = min(most, 2 * (cases or math.inf) - 1, fuzzer.scheduler.batch_size)
-  batch_size = 2 ** int(math.log2(max(wanted, 16)))
+  batch_size = _default_batch_size(_devices.policy(), fuzzer, subject, cases)
   return dataclasses.replace(
     options,
     num_cases=cases,

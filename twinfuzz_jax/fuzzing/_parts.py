@@ -5,44 +5,28 @@ pure and see one image; the library adds batching and compilation.
 """
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from twinfuzz_jax import _errors, data, models
+from twinfuzz_jax.fuzzing._calls import check_calls, no_state
 from twinfuzz_jax.fuzzing._observation import Observation, PyTree
+from twinfuzz_jax.fuzzing._schedulers import Scheduler
 
 # A scalar of one image: an objective to ascend, or a score to filter by.
 Objective = Callable[[Observation], jax.Array]
 
 
-def _no_state(*_: object) -> None:
-  return None
-
-
-def one_number(maker: str, value: Any) -> jax.Array:
+def one_number(maker: str, value: jax.Array | None) -> jax.Array:
   if value is None or jnp.shape(value):
     found = "None" if value is None else f"shape {jnp.shape(value)}"
     raise _errors.InputError(
       f"{maker} must return one number for one image, not {found}."
     )
   return value
-
-
-def _check_calls(part: object, **arguments: str) -> None:
-  """Each named function of a part, if given, must take these arguments."""
-  for field, names in arguments.items():
-    if (function := getattr(part, field)) is not None:
-      try:
-        inspect.signature(function).bind(*names.split(", "))
-      except TypeError as error:
-        raise _errors.InputError(
-          f"A {type(part).__name__}'s `{field}` must be a function of ({names})."
-        ) from error
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,19 +40,19 @@ class Mutator:
     chained: Each child comes from the one before; else all are siblings.
     init: (seed) -> its `entry_state`.
     begin: (parent, key) -> the `visit_state` that all of its children see.
-    may_rest: A child that equals its parent still counts.
+    may_rest: A child that equals its parent may still be a case, or be queued.
   """
 
   step: Callable[[Observation, jax.Array], Observation]
   _: dataclasses.KW_ONLY
   children: int = 1
   chained: bool = True
-  init: Callable[[Observation], PyTree] = _no_state
+  init: Callable[[Observation], PyTree] = no_state
   begin: Callable[[Observation, jax.Array], PyTree] | None = None
   may_rest: bool = False
 
   def __post_init__(self) -> None:
-    _check_calls(self, step="parent, key", init="seed", begin="parent, key")
+    check_calls(self, step="parent, key", init="seed", begin="parent, key")
     _errors.check_number("The mutations per visit", self.children, 1, 1000, whole=True)
 
 
@@ -91,7 +75,7 @@ class Filter:
   remedy: str = ""
 
   def __post_init__(self) -> None:
-    _check_calls(self, score="observation")
+    check_calls(self, score="observation")
     if self.drop is not None:
       _errors.check_number(f"The share that {self.name} drops", self.drop, 0, 1)
 
@@ -149,70 +133,12 @@ class Feedback:
   measure: Callable[[Observation], PyTree]
   merge: Callable[[Children], Merged]
   _: dataclasses.KW_ONLY
-  init_seed: Callable[[Observation], PyTree] = _no_state
-  init_run: Callable[[models.Classifier, PyTree], PyTree] = _no_state
+  init_seed: Callable[[Observation], PyTree] = no_state
+  init_run: Callable[[models.Classifier, PyTree], PyTree] = no_state
 
   def __post_init__(self) -> None:
-    _check_calls(self, measure="child", merge="children")
-    _check_calls(self, init_seed="seed", init_run="model, prepared")
-
-
-class Waiting(NamedTuple):
-  """The queue as a scheduler sees it, oldest entry first.
-
-  Attributes:
-    seeds: Each entry's root seed.
-    ages: Steps since it was queued.
-    visits: How often it has been chosen.
-    is_seed: It is a root seed itself.
-  """
-
-  seeds: np.ndarray
-  ages: np.ndarray
-  visits: np.ndarray
-  is_seed: np.ndarray
-
-
-class Choice(NamedTuple):
-  """The entries to mutate next.
-
-  Attributes:
-    positions: Into `Waiting`; at least one, at most the batch size.
-    energy: Children for each; by default all C.
-    leave: The positions to remove; by default the chosen.
-  """
-
-  positions: np.ndarray
-  energy: np.ndarray | None = None
-  leave: np.ndarray | None = None
-
-
-def _oldest(waiting: Waiting, batch_size: int, _: np.random.Generator) -> Choice:
-  return Choice(np.arange(min(batch_size, len(waiting.seeds))))
-
-
-def _top_up(waiting: Waiting, batch_size: int) -> int:
-  return batch_size - len(waiting.seeds)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Scheduler:
-  """Hands out entries and energy, on the host. By default: first in, first out.
-
-  Attributes:
-    choose: (queue, batch size, generator) -> this step's parents.
-    intake: (queue, batch size) -> how many seeds join first. They cycle.
-    batch_size: The most that the default batch size may be.
-    patience: A run gives up after so many visits to each seed without a case.
-  """
-
-  choose: Callable[[Waiting, int, np.random.Generator], Choice] = _oldest
-  intake: Callable[[Waiting, int], int] = _top_up
-  batch_size: int = 2048
-  patience: int = 3
-
-  def __post_init__(self) -> None:
-    _check_calls(self, choose="queue, batch_size, rng", intake="queue, batch_size")
+    check_calls(self, measure="child", merge="children")
+    check_calls(self, init_seed="seed", init_run="model, prepared")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -225,7 +151,7 @@ class Fuzzer:
     case_filters: A child that passes all is a case.
     queue_filters: Feedback may queue a child that passes all.
     feedback: With None, nothing is queued.
-    scores: Stored with each case, beside its SSIM and distance.
+    scores: Stored with each case, beside its SSIM and distance. Schedulers see them.
     bounded: Seeds and children are projected onto the threat's limit. Only the ball
       allows False.
     needs_twin: It reads `vulnerable_logits`, so a lone model gets a twin.
@@ -248,20 +174,20 @@ class Fuzzer:
   bounded: bool = True
   needs_twin: bool = False
   seed_attack: Sequence[str] = ()
-  prepare: Callable[[models.Classifier, data.Split, int], Mapping[str, Any]] | None = (
-    None
-  )
+  prepare: (
+    Callable[[models.Classifier, data.Split, int], Mapping[str, PyTree]] | None
+  ) = None
   given: Mapping[str, models.Classifier] = dataclasses.field(default_factory=dict)
-  check: Callable[[models.Classifier], object] = _no_state
+  check: Callable[[models.Classifier], object] = no_state
   needs_ball: bool = False
   name: str = ""
 
   def __post_init__(self) -> None:
-    _check_calls(self, prepare="subject, split, seed", check="subject")
+    check_calls(self, prepare="subject, split, seed", check="subject")
     named: dict[str, Filter] = {}
-    for each in (*self.seed_filters, *self.case_filters, *self.queue_filters):
-      if named.setdefault(each.name, each) is not each:
-        raise _errors.InputError(f"Two filters are named {each.name!r}. Rename one.")
+    for part in (*self.seed_filters, *self.case_filters, *self.queue_filters):
+      if named.setdefault(part.name, part) is not part:
+        raise _errors.InputError(f"Two filters are named {part.name!r}. Rename one.")
 
   def replace(self, **changes: object) -> "Fuzzer":
     return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -269,4 +195,4 @@ class Fuzzer:
 
 def filters_of(fuzzer: Fuzzer) -> dict[str, Filter]:
   every = (*fuzzer.seed_filters, *fuzzer.case_filters, *fuzzer.queue_filters)
-  return {each.name: each for each in every}
+  return {part.name: part for part in every}

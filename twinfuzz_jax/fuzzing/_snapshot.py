@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-def pack(value: Any) -> np.ndarray:
+def pack(value: object) -> np.ndarray:
   return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 

@@ -1,97 +1,81 @@
 """The host's queue of inputs that wait to be mutated."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, _files
-from twinfuzz_jax.fuzzing import _parts
+from twinfuzz_jax import threats
+from twinfuzz_jax.fuzzing._engine import _tables
+from twinfuzz_jax.fuzzing._observation import PyTree
 
 
 class Entries(NamedTuple):
   """Queue entries; every leaf has a row for each."""
 
-  images: np.ndarray
+  parameters: threats.Parameters  # For the ball, the images.
   seeds: np.ndarray  # Each one's root seed.
   is_seed: np.ndarray
-  state: Any
-
-
-def rows_like(example: Any, count: int) -> Any:
-  """Zeroed host arrays with `count` rows of an example's shapes."""
-  return jax.tree.map(lambda a: _files.scratch((count, *a.shape), a.dtype), example)
-
-
-def assign(table: Any, rows: Any, values: Any) -> None:
-  for to, new in zip(jax.tree.leaves(table), jax.tree.leaves(values), strict=True):
-    to[rows] = new
-
-
-def select(table: Any, rows: Any) -> Any:
-  return jax.tree.map(lambda a: a[rows], table)
+  state: PyTree
 
 
 class Queue:
-  """A fixed number of slots, so that neither memory nor work grows with a run."""
+  """A fixed number of slots, so that neither memory nor work grows with a run.
 
-  def __init__(self, example: Entries, capacity: int) -> None:
-    self._slots: Entries = rows_like(example, capacity)
-    self._born, self._visits = np.zeros((2, capacity), np.int64)
-    self._order = np.zeros(0, np.int64)  # The slots in use, oldest first.
+  Attributes:
+    order: The slots in use, oldest entry first. The other attributes are by slot.
+    born: The step at which an entry was added.
+    scores: Of the entries that are children, from the step that made them.
+  """
+
+  def __init__(self, example: Entries, scores: Iterable[str], capacity: int) -> None:
+    self.entries: Entries = _tables.rows_like(example, capacity)
+    self.scores = _tables.Scores(scores, capacity)
+    self.born, self.visits = np.zeros((2, capacity), np.int64)
+    self.order = np.zeros(0, np.int64)
 
   def __len__(self) -> int:
-    return len(self._order)
+    return len(self.order)
 
   @property
   def room(self) -> int:
-    return len(self._born) - len(self)
+    return len(self.born) - len(self)
 
-  def tell(self, entries: Entries, step: int) -> None:
+  def add(
+    self, entries: Entries, step: int, scores: Mapping[str, np.ndarray] | None = None
+  ) -> None:
     """Adds entries, for which there must be `room`."""
-    free = np.ones(len(self._born), bool)
-    free[self._order] = False
+    free = np.ones(len(self.born), bool)
+    free[self.order] = False
     slots = np.flatnonzero(free)[: len(entries.seeds)]
-    assign(self._slots, slots, entries)
-    self._born[slots], self._visits[slots] = step, 0
-    self._order = np.concatenate([self._order, slots])
+    _tables.assign(self.entries, slots, entries)
+    if scores:
+      self.scores.assign(slots, scores)
+    self.born[slots], self.visits[slots] = step, 0
+    self.order = np.concatenate([self.order, slots])
 
-  def waiting(self, step: int) -> _parts.Waiting:
-    order, slots = self._order, self._slots
-    ages = step - self._born[order]
-    return _parts.Waiting(
-      slots.seeds[order], ages, self._visits[order], slots.is_seed[order]
-    )
+  def take(self, positions: np.ndarray, leave: np.ndarray) -> Entries:
+    """The entries at `positions`, counted as visited. Those at `leave` are removed."""
+    slots = self.order[positions]
+    np.add.at(self.visits, slots, 1)
+    self.order = np.delete(self.order, leave)
+    return _tables.select(self.entries, slots)
 
-  def ask(
-    self, scheduler: _parts.Scheduler, count: int, step: int, seed: int
-  ) -> tuple[Entries, np.ndarray | None]:
-    """The scheduler's choice of up to `count` entries, and their energy."""
-    generator = np.random.default_rng([seed, step])
-    positions, energy, leave = scheduler.choose(self.waiting(step), count, generator)
-    if not 1 <= len(positions) <= count:
-      raise _errors.InputError(
-        f"A scheduler must choose 1 to {count} entries, not {len(positions)}."
-      )
-    slots = self._order[positions]
-    np.add.at(self._visits, slots, 1)
-    self._order = np.delete(self._order, positions if leave is None else leave)
-    return select(self._slots, slots), energy
+  def drop_lineages(self, retired: np.ndarray) -> None:
+    """Removes the entries whose root seed is marked in `retired`."""
+    self.order = self.order[~retired[self.entries.seeds[self.order]]]
 
-  def drop_lineages(self, finished: np.ndarray) -> None:
-    """Removes the entries whose root seed is marked in `finished`."""
-    self._order = self._order[~finished[self._slots.seeds[self._order]]]
-
-  def state(self) -> dict[str, Any]:
-    order = self._order
-    entries = select(self._slots, order)
+  def state(self) -> dict[str, PyTree]:
+    order = self.order
     return {
-      "entries": entries,
-      "born": self._born[order],
-      "visits": self._visits[order],
+      "entries": _tables.as_saved(_tables.select(self.entries, order)),
+      "born": self.born[order],
+      "visits": self.visits[order],
+      "scores": self.scores.select(order),
     }
 
-  def restore(self, state: dict[str, Any]) -> None:
-    self._order = order = np.arange(len(state["born"]))
-    assign(self._slots, order, state["entries"])
-    self._born[order], self._visits[order] = state["born"], state["visits"]
+  def restore(self, state: dict[str, PyTree]) -> None:
+    self.order = order = np.arange(len(state["born"]))
+    _tables.assign(self.entries, order, _tables.from_saved(Entries, state["entries"]))
+    self.born[order], self.visits[order] = state["born"], state["visits"]
+    self.scores.restore(state["scores"])

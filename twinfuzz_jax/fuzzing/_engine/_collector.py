@@ -1,56 +1,46 @@
 """Sorts a step's children on the host: which become cases, and why others do not."""
 
 import collections
-from typing import NamedTuple
 
 import numpy as np
 
 from twinfuzz_jax.fuzzing import _cases, _options
-from twinfuzz_jax.fuzzing._engine import _seeds, _step
+from twinfuzz_jax.fuzzing._engine import _seeds, _tables, _transfers
 
 # Why the host turns down a child that passed every filter.
 REPEAT, SEED_LIMIT, CASE_LIMIT = REFUSALS = "repeat", "cases_per_seed", "num_cases"
 
 
-class Batch(NamedTuple):
-  """A step's parents, and what became of them."""
-
-  parents: _step.Parents
-  outcome: _step.Outcome
-  places: np.ndarray  # The row of the outcome that belongs to each parent.
-
-
-class Harvest:
+class Collector:
   """Remembers the cases so far, so that none repeats and no limit is passed."""
 
   def __init__(
-    self, hurdles: list[str], seeds: _seeds.Seeds, options: _options.Options
+    self, checks: list[str], seeds: _seeds.Seeds, options: _options.Options
   ) -> None:
-    self._hurdles, self._seeds, self._options = hurdles, seeds, options
-    self.seen = _cases.Seen()
-    self.found = np.zeros(seeds.capacity, np.int64)  # Cases by seed, if that is capped.
+    self._checks, self._seeds, self._options = checks, seeds, options
+    self.known = _cases.KnownImages()
     self.removed: collections.Counter[str] = collections.Counter()
 
-  def at_most(self, done: Batch) -> int:
+  def at_most(self, done: _transfers.Done) -> int:
     """How many cases this step could add."""
-    return int((done.outcome.failed == len(self._hurdles)).sum())
+    return int((done.passed == len(self._checks)).sum())
 
-  def collect(self, done: Batch, so_far: int) -> _cases.Cases:
+  def collect(self, done: _transfers.Done, so_far: int) -> _cases.Cases:
     """Counts the children, and returns those that are new cases within the limits."""
-    (parents, outcome, places), seeds = done, self._seeds
-    failed = outcome.failed[places]
-    real = np.arange(failed.shape[1]) < parents.energy[:, None]
+    parents, offspring, seeds = done.parents, done.offspring, self._seeds
+    real = np.arange(done.passed.shape[1]) < parents.energy[:, None]
     self.removed.update(
-      {n: int((failed[real] == i).sum()) for i, n in enumerate(self._hurdles)}
+      {name: int((done.passed[real] == i).sum()) for i, name in enumerate(self._checks)}
     )
 
-    rows, children = np.nonzero(failed == len(self._hurdles))
-    passed = (places[rows], children)
-    images = outcome.images[passed]
-    kept = self._admit(_cases.hashes(images), parents.seeds[rows], so_far)
+    rows, children = np.nonzero(done.passed == len(self._checks))
+    finds = done.offspring_rows[rows, children]
+    images = offspring.images[finds]
+    kept = self._admit(_cases.image_hashes(images), parents.seeds[rows], so_far)
     ids = parents.seeds[rows[kept]]
-    return _cases.from_arrays(
-      {name: column[passed][kept] for name, column in outcome.columns.items()}
+    columns = offspring.columns | _cases.parameter_columns(offspring.parameters)
+    cases = _cases.cases_from_arrays(
+      _tables.select(columns, finds[kept])
       | {
         "images": images if len(kept) == len(images) else images[kept],
         "labels": parents.labels[rows[kept]],
@@ -59,20 +49,23 @@ class Harvest:
         "origin_hashes": seeds.origin_hashes[ids],
       }
     )
+    np.add.at(seeds.cases, ids, 1)
+    np.add.at(seeds.faults, ids[cases.faults], 1)
+    if self._options.cases_per_seed:
+      seeds.retired[ids] |= seeds.cases[ids] >= self._options.cases_per_seed
+    return cases
 
   def _admit(self, hashes: np.ndarray, ids: np.ndarray, so_far: int) -> np.ndarray:
     """The positions of the children that repeat nothing and fit the limits."""
     options = self._options
-    kept = np.flatnonzero(self.seen.add(hashes))
+    kept = np.flatnonzero(self.known.add(hashes))
     self.removed[REPEAT] += len(ids) - len(kept)
     if options.cases_per_seed:
       kept = kept[np.argsort(ids[kept], kind="stable")]
       earlier = np.arange(len(kept)) - np.searchsorted(ids[kept], ids[kept])
-      fits = self.found[ids[kept]] + earlier < options.cases_per_seed
+      fits = self._seeds.cases[ids[kept]] + earlier < options.cases_per_seed
       self.removed[SEED_LIMIT] += int((~fits).sum())
       kept = np.sort(kept[fits])
-      np.add.at(self.found, ids[kept], 1)
-      self._seeds.finished[ids] = self.found[ids] >= options.cases_per_seed
     if options.num_cases:
       kept, spare = np.split(kept, [options.num_cases - so_far])
       self.removed[CASE_LIMIT] += len(spare)

@@ -1,0 +1,162 @@
+"""Candidates for seeds: how they are made, scored, and used to set thresholds."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from twinfuzz_jax import attacks, data, kernels, threats
+from twinfuzz_jax._runtime import _chunks, _devices, _progress
+from twinfuzz_jax.fuzzing import _observation, _options, _parts
+from twinfuzz_jax.fuzzing._engine import _step, _tables
+from twinfuzz_jax.fuzzing._engine._candidate_cache import CandidateCache
+from twinfuzz_jax.fuzzing._observation import Context, PyTree
+
+
+class Candidates(NamedTuple):
+  """Changed images that may become seeds; every leaf has a row for each."""
+
+  parameters: threats.Parameters
+  origins: np.ndarray
+  labels: np.ndarray
+
+
+class Scored(NamedTuple):
+  """What the guiding model makes of candidates."""
+
+  targets: np.ndarray
+  scores: dict[str, np.ndarray]  # By the filter's name.
+  severities: np.ndarray | None  # None for the ball.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Filters:
+  filters: tuple[_parts.Filter, ...]
+
+
+def _score_one(shared: tuple[_Filters, Context], row: PyTree) -> PyTree:
+  (wanted, context), (parameters, origin, label) = shared, row
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
+    seed = _observation.observe(context, parameters, origin, label, label)
+    seed = seed.replace(target=kernels.top_class(seed.logits))
+    scores = {f.name: _step.filter_score(f, seed) for f in wanted.filters}
+    return seed.target, scores, None if threats.is_ball(seed.budget) else seed.severity
+
+
+def _draw_one(shared: PyTree, row: PyTree) -> tuple[PyTree, PyTree]:
+  """Parameters that leave an origin as it is, and random ones at the threat's limit."""
+  (threat, seed), (origin, number) = shared, row
+  key = jax.random.fold_in(jax.random.key(seed), number)
+  return threats.identity(threat, key, origin), threats.at_edge(threat, key, origin)
+
+
+class Source:
+  """Makes candidates from `starts`, from attacks, or from the clean images."""
+
+  def __init__(
+    self,
+    fuzzer: _parts.Fuzzer,
+    context: Context,
+    options: _options.Options,
+    starts: np.ndarray | None,
+    seed_attacks: Sequence[attacks.Attack],
+    cache: CandidateCache | None,
+  ) -> None:
+    self._fuzzer, self._context, self._options = fuzzer, context, options
+    self._starts, self._attacks = starts, seed_attacks if starts is None else ()
+    self._cache, self._warned = cache, False
+    self.per_origin = max(len(self._attacks), 1)
+    self.are_clean = starts is None and not seed_attacks
+
+  def make(self, split: data.Split, rows: np.ndarray) -> Candidates:
+    """`per_origin` successive candidates for each of these rows."""
+    part, threat = split[rows], self._context.budget
+    origins, labels = part.images, part.require_labels()
+    if self._attacks:
+      craft = functools.partial(self._craft, rows, origins, labels)
+      made = self._cache.take(rows, len(split), craft) if self._cache else craft()
+      parameters = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), made)
+    elif not threats.is_ball(threat):
+      parameters, _ = self._draw(origins, rows)
+    elif self._starts is None:
+      parameters = origins
+    else:
+      parameters = data.from_arrays(self._starts[rows]).images
+      if self._fuzzer.bounded:
+        parameters = np.asarray(kernels.project(parameters, origins, threat))  # type: ignore[arg-type]
+    count = self.per_origin
+    return Candidates(parameters, origins.repeat(count, 0), labels.repeat(count))
+
+  def _craft(
+    self, rows: np.ndarray, origins: np.ndarray, labels: np.ndarray
+  ) -> threats.Parameters:
+    """Parameters whose leaves are `[N, attacks, ...]`."""
+    context, options = self._context, self._options
+    inputs = (context.vulnerable or context.subject, origins, labels, context.budget)
+    made = [
+      attacks.run_with_warnings(
+        attack,
+        *inputs,
+        seed=options.seed,
+        ids=rows,
+        project=self._fuzzer.bounded,
+        chunk_size=options.chunk_size,
+      )
+      for attack in self._attacks
+    ]
+    if not self._warned:  # Later blocks would only repeat the first one's warnings.
+      for warning in (text for _, warnings in made for text in warnings):
+        _progress.log.warning(warning)
+        self._warned = True
+    by_attack = [result.parameters for result, _ in made]
+    return jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *by_attack)
+
+  def _map(self, function: PyTree, shared: PyTree, table: PyTree) -> PyTree:
+    rows, size = functools.partial(_tables.select, table), self._options.chunk_size or 1
+    count = len(jax.tree.leaves(table)[0])
+    return _chunks.map_blocks(function, shared, rows, count, size, "judging candidates")
+
+  def _draw(self, origins: np.ndarray, numbers: np.ndarray) -> tuple[PyTree, PyTree]:
+    shared = (self._context.budget, np.uint32(self._options.seed))
+    return self._map(_draw_one, shared, (origins, numbers))
+
+  def score(self, candidates: Candidates) -> Scored:
+    """By the seed filters, and by those whose threshold is a quantile."""
+    wanted = tuple(
+      part
+      for part in _parts.filters_of(self._fuzzer).values()
+      if part in self._fuzzer.seed_filters or part.drop is not None
+    )
+    return Scored(*self._map(_score_one, (_Filters(wanted), self._context), candidates))
+
+  def quantiles(self, candidates: Candidates, scored: Scored) -> dict[str, float]:
+    """The threshold of each filter that drops a share, from the first candidates."""
+    rows = _options.calibration_size(self._options, self._fuzzer, self._context.subject)
+    first = slice(rows * self.per_origin)
+    candidates, scored = _tables.select((candidates, scored), first)
+    if scored.severities is None:
+      moved = (candidates.parameters != candidates.origins).any((1, 2, 3))
+    else:
+      moved = scored.severities > 0
+    if not moved.any():
+      # Clean images score perfectly, and no mutant could match them. Random changes at
+      # the threat's limit show what it allows.
+      edge = candidates._replace(parameters=self._at_edge(candidates.origins))
+      scored, moved = self.score(edge), ~moved
+    thresholds = {}
+    for name, part in _parts.filters_of(self._fuzzer).items():
+      if part.drop is not None:
+        values = scored.scores[name][moved & np.isfinite(scored.scores[name])]
+        thresholds[name] = float(np.quantile(values, part.drop) if len(values) else 0)
+    return thresholds
+
+  def _at_edge(self, origins: np.ndarray) -> threats.Parameters:
+    if not threats.is_ball(budget := self._context.budget):
+      return self._draw(origins, np.arange(len(origins)))[1]
+    noise = np.random.default_rng(self._options.seed).normal(size=origins.shape)
+    step = kernels.steepest(noise.astype(np.float32), budget.norm)  # type: ignore[arg-type]
+    return np.asarray(kernels.mutate(origins, step, budget.eps, origins, budget))  # type: ignore[arg-type]
