@@ -4,6 +4,7 @@ import importlib
 import pathlib
 import re
 import shlex
+import types
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_no_example_is_left_out():
-  assert len(EXAMPLES) == GUIDE.count("```python") == 7
+  assert len(EXAMPLES) == GUIDE.count("```python") == 9
 
 
 def test_the_filter(run, trained):
@@ -68,10 +69,25 @@ def test_the_feedback(run, trained):
   assert 0 < found["queued"] < found["mutations"] and found["steps"] > 1
 
 
+def test_the_scheduler(run, trained):
+  scheduler = run("keen", f"--from={trained}").fuzzer().scheduler
+  assert results("w")["fuzz"]["steps"] > 1 and results("w")["fuzz"]["cases"] > 0
+  waiting = types.SimpleNamespace(scores={"fol": np.array([1.0, 5, 2, 4, 3])})
+  positions, _, leave = scheduler.choose(waiting, 1, None)
+  assert (positions.tolist(), leave.tolist()) == ([1], [1, 0])
+
+
 def test_the_attack(run, trained):
   run("shade", f"--from={trained}")
   scores = results("w")["models"]["control"]["white_box"]
   assert scores["shade:attack"] > scores["pgd"]
+
+
+def test_the_threat(run, trained):
+  run("dusk", f"--from={trained}")
+  found = results("w")["models"]["control"]["threats"]["dusk:Darken"]
+  assert found["limit"] == 0.8
+  assert found["worst_case"] <= found["by_level"][5] < found["by_level"][0]
 
 
 def test_the_model(run, sample):

@@ -7,7 +7,7 @@ import pytest
 from commands import BRIEF, FEW, SMALL, outcome, results, snapshot, twinfuzz
 
 from twinfuzz_jax.cli import _flags
-from twinfuzz_jax.fuzzing._engine import _seeds
+from twinfuzz_jax.fuzzing._engine import _candidates
 from twinfuzz_jax.pipeline.engine import _checkpoints
 from twinfuzz_jax.pipeline.sweeps import _grid
 
@@ -146,13 +146,13 @@ def test_cells_share_candidates_only_if_they_would_craft_the_same(
     { label = "other", num_cases = 64, batch_size = 32, attack_args.steps = 2 },
   ]
   """
-  craft, crafted = _seeds.Seeds._craft, []
+  craft, crafted = _candidates.Source._craft, []
 
   def counting(self, rows, *more):
     crafted.append(len(rows))
     return craft(self, rows, *more)
 
-  monkeypatch.setattr(_seeds.Seeds, "_craft", counting)
+  monkeypatch.setattr(_candidates.Source, "_craft", counting)
   out, alone = tmp_path / "out", tmp_path / "alone"
   twinfuzz("sweep", write(tmp_path, text), f"--workdir={out}")
   assert crafted == [32, 32, 16, 16, 32, 32]

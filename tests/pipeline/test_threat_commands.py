@@ -43,7 +43,7 @@ def test_a_users_threat_scores_as_its_closed_form_says():
   assert found["by_level"] == [1, 1, 1, 1, 0.75, 0.5]
   assert (found["worst_case"], found["limit"], found["images"]) == (0.5, 0.2, 24)
   assert scores["white_box"] == {"worst_case": 0.5, "mine:Darken": 0.5}
-  assert "mine:Darken up to 0.2" in said and "eps" not in said
+  assert "mine:Darken up to 0.2" in said and "Linf" not in said
   assert "Under mine:Darken up to 0.2" in pathlib.Path("w/report.html").read_text()
 
   twinfuzz(
@@ -109,7 +109,7 @@ def test_fuzz_harden_and_evaluate_chain_under_a_threat(threat):
     ("evaluate --threats=rotation=400", "0 to 180"),
     ("evaluate --threats=l2", "l2=0.1"),
     ("evaluate --threats=rotation --attacks=square", "not under the threat rotation"),
-    ("evaluate --threats=collections:OrderedDict", "lacks sample"),
+    ("evaluate --threats=argparse:Namespace", "lacks sample"),
     ("fuzz --threats=rotation --fuzzer=deephunter", "rotation"),
     ("harden --threats=rotation,linf", "one threat at a time"),
   ],

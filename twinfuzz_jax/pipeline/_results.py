@@ -100,7 +100,6 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
       "transfer": frozen and frozen["size"],
       "white_box": len(right.white_box["worst_case"]),
     },
-    "threats": {},
     **{name: details[name] for name in details if name not in _PerImage._fields},
     "transfer_set": frozen,
     **{name: value for name, value in about.items() if name != "stages"},
