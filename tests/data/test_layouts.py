@@ -472,8 +472,8 @@ REFUSALS = {
   "two shapes": (
     {"s.npz": GOOD | {"x_test": X[:4, :3, :, 0], "y_test": Y[:4]}},
     load(),
-    r"`image_size=\(6, 6\), channels=3`",
-    load(image_size=(6, 6), channels=3),
+    r"`image_size=\(6, 6, 3\)`",
+    load(image_size=(6, 6, 3)),
     "01",
   ),
   "too few names": (

@@ -197,6 +197,8 @@ def test_sizes_past_the_limits_are_refused(folder, monkeypatch):
   for size in [(0, 4), (4,), (10**5, 10**5), (2.5, 4)]:
     with pytest.raises(InputError, match="`image_size=` must be"):
       data.load(folder, image_size=size)
+  with pytest.raises(InputError, match="3 channels, and `channels=` for 1"):
+    data.load(folder, image_size=(4, 4, 3), channels=1)
   usage = shutil.disk_usage(folder)._replace(free=100)
   monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
   with pytest.raises(InputError, match=r"free.*TWINFUZZ_CACHE"):

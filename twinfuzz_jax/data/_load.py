@@ -162,14 +162,24 @@ def _label(
   return labelled, names
 
 
-def _check_size(size: tuple[int, int]) -> tuple[int, int]:
-  valid = np.shape(size) == (2,) and np.asarray(size).dtype.kind in "iu"
+def _size_and_channels(
+  size: Sequence[int] | None, channels: int | None
+) -> tuple[tuple[int, int] | None, int | None]:
+  if size is None:
+    return None, channels
+  valid = np.shape(size) in ((2,), (3,)) and np.asarray(size).dtype.kind in "iu"
   if not valid or min(size) < 1 or int(size[0]) * int(size[1]) > _decode.MAX_PIXELS:
     raise _errors.InputError(
       f"`image_size=` must be a height and a width of 1 or more, and at most "
       f"{_decode.MAX_PIXELS:,} pixels in all; not {size}."
     )
-  return int(size[0]), int(size[1])
+  height, width, *rest = map(int, size)
+  if rest and channels not in (None, rest[0]):
+    raise _errors.InputError(
+      f"`image_size=` asks for {rest[0]} channels, and `channels=` for {channels}. "
+      "Give only one of the two."
+    )
+  return (height, width), rest[0] if rest else channels
 
 
 def load(
@@ -179,7 +189,7 @@ def load(
   train_size: int | None = None,
   test_size: int | None = None,
   layout: str = "nhwc",
-  image_size: tuple[int, int] | None = None,
+  image_size: Sequence[int] | None = None,
   channels: int | None = None,
   resize: str | _resize.Resize = _CENTRE_CROP,
   class_names: Sequence[str] | None = None,
@@ -201,9 +211,9 @@ def load(
     train_size: Use only the first so many training images; see `Split.first`.
     test_size: Likewise for the test split.
     layout: "nchw" for an `.npz` file whose channels come first.
-    image_size: The height and width to bring images to. Without it, images of one
-      size keep it, and mixed sizes become squares of the median shorter side, 224
-      at most.
+    image_size: The height and width to bring images to, and perhaps `channels`.
+      Without it, images of one size keep it, and mixed sizes become squares of the
+      median shorter side, 224 at most.
     channels: 1 or 3. By default, grey only if every picture is. Arrays are
       converted only together with `image_size`.
     resize: How images reach that size: "crop", "stretch" or a `Resize`.
@@ -219,7 +229,7 @@ def load(
     >>> data.load("sample", train_size=100).train
     Split(100 images of shape (28, 28, 1))
   """
-  size = None if image_size is None else _check_size(image_size)
+  size, channels = _size_and_channels(image_size, channels)
   resize = _resize.Resize(resize) if isinstance(resize, str) else resize
   parts, sets = _train_and_test.find(name, test, layout, test_domain, labels)
   given, model = (
@@ -247,11 +257,10 @@ def load(
       f"{len(test_split)} to test on. Add images."
     )
   if train_split.image_shape != test_split.image_shape:
-    height, width, channels = train_split.image_shape
     raise _errors.InputError(
       f"The training images of {name} have shape {train_split.image_shape}, but the "
       f"test images {test_split.image_shape}. Bring both to one shape, as "
-      f"`image_size={(height, width)}, channels={channels}` does."
+      f"`image_size={train_split.image_shape}` does."
     )
   return _dataset.Dataset(
     train_split.first(train_size),

@@ -257,7 +257,7 @@ def _full(
 
 
 def _full_like(
-  x: Tensor, fill_value: float, dtype: np.dtype | None = None, **_: object
+  x: jax.Array, fill_value: float, dtype: np.dtype | None = None, **_: object
 ) -> jax.Array:
   return jnp.full_like(x, fill_value, dtype)
 
