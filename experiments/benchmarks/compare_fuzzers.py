@@ -17,7 +17,6 @@ import numpy as np
 
 from experiments import RESULTS
 from twinfuzz_jax import data, evaluation, fuzzers, fuzzing, kernels, models, store
-from twinfuzz_jax.fuzzing import _cases
 from twinfuzz_jax.pipeline import engine
 from twinfuzz_jax.report import _plots
 
@@ -42,8 +41,7 @@ def prepared(name: str, subject: str, workdir: pathlib.Path, train: data.Split) 
 
 def measure(fuzzer, model, train, ranges, extras, **limit) -> dict:
   options = fuzzing.Options(seed_attack=(), **limit)
-  campaign = fuzzing.Campaign(fuzzer, model, train, BUDGET, options, **extras)
-  cases, stats = _cases.join(list(campaign)), campaign.stats
+  cases, stats = fuzzing.fuzz(fuzzer, model, train, BUDGET, options, **extras)
   shares = evaluation.coverage(model, data.from_arrays(cases.images), CRITERIA, ranges)
   kept = ("seconds", "mutations", "cases", "faults", "origins_broken", "pairs_confused")
   return {

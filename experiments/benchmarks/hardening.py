@@ -18,7 +18,7 @@ import time
 import numpy as np
 
 from experiments import RESULTS
-from twinfuzz_jax import cli, data, kernels, models, repair, training
+from twinfuzz_jax import cli, data, kernels, models, repair, store, training
 from twinfuzz_jax.report import _plots
 
 KEPT = RESULTS / "hardening_time.json"
@@ -56,7 +56,7 @@ def measure(folder: pathlib.Path, name: str, epochs: int) -> dict:
   flags = (f"--hardener={name}", f"--harden_epochs={epochs}")
   twinfuzz("harden", f"--from={folder}/twins", f"--workdir={workdir}", *flags)
   twinfuzz("evaluate", f"--workdir={workdir}", f"--model={workdir}/models/hardened")
-  scores = json.loads((workdir / "results.json").read_text())["models"]["model"]
+  scores = store.read(workdir).results["models"]["model"]
   white_box = scores["white_box"]["worst_case"]
   return {"epochs": epochs, "clean": scores["clean"], "white_box": white_box}
 

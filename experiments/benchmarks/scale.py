@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 from experiments import RESULTS
-from twinfuzz_jax import cli, data, fuzzers, fuzzing, kernels, models
+from twinfuzz_jax import cli, data, fuzzers, fuzzing, kernels, models, store
 
 KEPT = RESULTS / "scale.json"
 SIZES = [(60_000, 4**k) for k in range(4, 8)] + [(60_000, 2048), (600_000, 2048)]
@@ -99,7 +99,7 @@ def long_run(workdir: str) -> dict:
     _checkpoints._Slot.offer = timed
     flags = (f"--from={workdir}", f"--workdir={folder}", "--seed_attack=none")
     assert cli.main(["fuzz", *flags, "--max_seconds=60", "--quiet"]) == 0
-    stats = json.loads(pathlib.Path(folder, "results.json").read_text())["fuzz"]
+    stats = store.read(folder).results["fuzz"]
   return {
     **{name: stats[name] for name in ("mutations", "cases", "seconds")},
     "saves": sum(each > 0.01 for each in saving),

@@ -11,13 +11,12 @@ It took 5 minutes of one EPYC core. The cases add under a point. The figures are
 docs/studies.md.
 """
 
-import pathlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from experiments import RESULTS, keep
-from twinfuzz_jax import data, evaluation, kernels, models, training
+from twinfuzz_jax import data, evaluation, kernels, models, store, training
 from twinfuzz_jax.report import Run, _plots
 
 EPOCHS, MIXED = 4, "Test images and cases"
@@ -25,13 +24,14 @@ EPOCHS, MIXED = 4, "Test images and cases"
 
 def measure(run: Run) -> Iterator[Run]:
   dataset, seed = data.load(run.config["dataset"]), run.config["seed"]
-  found = np.load(pathlib.Path(run.source, "cases.npz"))
-  cases, origins = data.from_arrays(found["images"], found["labels"]), found["origins"]
+  workdir = store.read(run.source)
+  found = workdir.cases()
+  cases, origins = data.from_arrays(found.images, found.labels), found.origins
   every = np.random.default_rng(seed).permutation(np.unique(origins))
   taught = np.isin(origins, every[: round(0.65 * len(every))])
   test = dataset.test[~np.isin(dataset.test.indices, origins[taught])]
   budget = kernels.Budget(run.config["eps"])
-  earlier = models.load(pathlib.Path(run.source, "models/vulnerable"))
+  earlier = workdir.model("vulnerable")
   frozen = evaluation.freeze(earlier, test, budget)
 
   def right(model: models.Classifier, split: data.Split) -> np.ndarray:
@@ -41,9 +41,9 @@ def measure(run: Run) -> Iterator[Run]:
   for label, more in (added | {"cagfuzz": cases[taught]}).items():
     fresh = models.create(run.config["model"], test.image_shape, 10, seed=seed)
     splits, recipe = [dataset.train, more], training.Recipe(epochs=EPOCHS, seed=seed)
-    curve = []
-    for state in training.training_states(training.initial_state(fresh), splits, recipe):
-      if _loop.ends_epoch(state, sum(map(len, splits)), recipe):
+    curve, start = [], training.initial_state(fresh)
+    for state in training.training_states(start, splits, recipe):
+      if training.ends_epoch(state, sum(map(len, splits)), recipe):
         model = training.on_default_device(state.classifier)
         on_cases = right(model, cases[~taught])
         curve.append(np.concatenate([right(model, test), on_cases]).mean())

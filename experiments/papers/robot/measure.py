@@ -7,14 +7,13 @@ Each sweep's file gives the time and the result.
 """
 
 import collections
-import pathlib
 import sys
 from collections.abc import Iterator
 
 import numpy as np
 
 from experiments import keep
-from twinfuzz_jax import attacks, data, evaluation, kernels, models, selection
+from twinfuzz_jax import attacks, data, evaluation, kernels, selection, store
 from twinfuzz_jax.report import Run
 
 ATTACKS = (attacks.fgsm(), attacks.pgd(steps=10, step_size=1 / 6))
@@ -27,7 +26,7 @@ def with_scores(run: Run, model: str, label: str, values: dict[str, float]) -> R
 
 def fol_of(run: Run, name: str) -> dict[str, float]:
   """The mean FOL of 2,000 test images, attacked afresh on this model."""
-  model = models.load(pathlib.Path(run.source, "models", name))
+  model = store.read(run.source).model(name)
   test = data.load(run.config["dataset"]).test[:2000]
   budget, found = kernels.Budget(run.config["eps"]), {}
   for attack in ATTACKS:
@@ -49,16 +48,16 @@ def fol() -> Iterator[Run]:
 def fuzzed_tests() -> Iterator[Run]:
   tests = collections.defaultdict(dict)
   for run in keep.cells("fuzzed_tests"):
-    cases = np.load(pathlib.Path(run.source, "cases.npz"))
-    wrong = cases["predictions"] != cases["labels"]
-    faults = (cases["images"][wrong], cases["labels"][wrong])
+    cases = store.read(run.source).cases()
+    wrong = cases.predictions != cases.labels
+    faults = (cases.images[wrong], cases.labels[wrong])
     tests[run.config["dataset"], run.config["seed"]][run.config["fuzzer"]] = faults
   for run in keep.cells("selectors"):
     of_run = tests[run.config["dataset"], run.config["seed"]]
     if run.config["fuzzer"] != "none" or not of_run:
       continue
     for name, label in (("control", "control"), ("retrained", run.config["select"])):
-      model = models.load(pathlib.Path(run.source, "models", name))
+      model = store.read(run.source).model(name)
       values = {
         f"On faults from {fuzzer}": np.mean(evaluation.predict(model, images) == labels)
         for fuzzer, (images, labels) in of_run.items()
