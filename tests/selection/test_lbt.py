@@ -122,9 +122,9 @@ def test_mutants_run_together_as_each_would_alone(twins, sample):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-  ("rate", "message"), [(0, "10 mutants were copies"), (1, "10 were ruined")]
+  ("rate", "message"), [(0, "10 mutants were copies"), (1, "10 lost too much")]
 )
-def test_copies_and_ruins_are_rejected(twins, sample, rate, message):
+def test_copies_and_inaccurate_mutants_are_rejected(twins, sample, rate, message):
   drawn = _mutants.Mutants(twins[0], sample.test, ["gf"], rate, 0, None)
   with pytest.raises(InputError, match=message):
     list(drawn.classify(2, sample.test))

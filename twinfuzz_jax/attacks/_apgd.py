@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class _Point(NamedTuple):
 
 
 class _Search(NamedTuple):
-  turn: jax.Array
+  step: jax.Array
   now: _Point
   best: _Point
   previous: jax.Array
@@ -29,6 +29,12 @@ class _Search(NamedTuple):
   rises: jax.Array  # Since the last checkpoint.
   checked: jax.Array  # The best loss at the last checkpoint; -inf if that one halved.
   error: jax.Array  # The first misclassified iterate, once `broken`.
+  broken: jax.Array
+
+
+class _Targets(NamedTuple):
+  tried: jax.Array
+  image: jax.Array  # The first error, once `broken`; until then the latest attempt.
   broken: jax.Array
 
 
@@ -67,7 +73,7 @@ def _search(
 ) -> tuple[jax.Array, jax.Array]:
   """The first misclassified iterate, or else the best one; and which it is."""
 
-  def visit(x: jax.Array) -> tuple[_Point, jax.Array]:
+  def measure(x: jax.Array) -> tuple[_Point, jax.Array]:
     def score(x: jax.Array) -> tuple[jax.Array, jax.Array]:
       logits = classifier(x)
       return loss(logits), _attack.is_error(logits, label)
@@ -75,22 +81,19 @@ def _search(
     (value, wrong), gradient = jax.value_and_grad(score, has_aux=True)(x)
     return _Point(x, value, kernels.steepest(gradient, budget.norm)), wrong
 
-  def either(condition: jax.Array, a: _Point, b: _Point) -> _Point:
-    return jax.tree.map(functools.partial(jnp.where, condition), a, b)
-
   def step(s: _Search) -> _Search:
-    x, pull = s.now.image, jnp.where(s.turn == 0, 1.0, 0.75)
+    x, pull = s.now.image, jnp.where(s.step == 0, 1.0, 0.75)
     ahead = kernels.mutate(x, s.now.direction, s.size, image, budget)
     move = pull * (ahead - x) + (1 - pull) * (x - s.previous)
-    new, wrong = visit(kernels.project(x + move, image, budget))
-    best = either(new.loss > s.best.loss, new, s.best)
+    new, wrong = measure(kernels.project(x + move, image, budget))
+    best = _attack.where(new.loss > s.best.loss, new, s.best)
     rises = s.rises + (new.loss > s.now.loss)
-    span = jnp.asarray(intervals(steps))[s.turn]
+    span = jnp.asarray(intervals(steps))[s.step]
     check = span > 0
     halve = check & ((rises <= 0.75 * span) | (best.loss <= s.checked))
     return _Search(
-      turn=s.turn + 1,
-      now=either(halve, best, new),
+      step=s.step + 1,
+      now=_attack.where(halve, best, new),
       best=best,
       previous=x,
       size=jnp.where(halve, s.size / 2, s.size),
@@ -105,17 +108,32 @@ def _search(
   else:
     noise = jax.random.normal(key, image.shape)
   reach = budget.eps / kernels.length(noise, budget.norm)
-  first, wrong = visit(kernels.mutate(image, noise, reach, image, budget))
-  zero, size, never = jnp.int32(0), jnp.float32(2 * budget.eps), jnp.float32(-jnp.inf)
-  x = first.image
-  start = _Search(zero, first, first, x, size, zero, never, x, wrong)
-  end = _attack.repeat(step, start, lambda s: s.turn < steps, lambda s: s.broken)
+  first, wrong = measure(kernels.mutate(image, noise, reach, image, budget))
+  start = _Search(
+    step=jnp.int32(0),
+    now=first,
+    best=first,
+    previous=first.image,
+    size=jnp.float32(2 * budget.eps),
+    rises=jnp.int32(0),
+    checked=jnp.float32(-jnp.inf),
+    error=first.image,
+    broken=wrong,
+  )
+  end = _attack.repeat(step, start, lambda s: s.step < steps, lambda s: s.broken)
   return jnp.where(end.broken, end.error, end.best.image), end.broken
 
 
 @functools.cache
 def apgd_ce(*, steps: int = 100) -> _attack.Attack:
-  """APGD up the cross-entropy, from a random point at the edge of the ball."""
+  """APGD up the cross-entropy, from a random point at the edge of the ball.
+
+  Croce and Hein, "Reliable Evaluation of Adversarial Robustness with an Ensemble of
+  Diverse Parameter-free Attacks", 2020.
+
+  Example:
+    >>> attack = attacks.apgd_ce(steps=50)
+  """
   _errors.check_number("steps of apgd_ce", steps, 1, whole=True)
 
   def perturb(
@@ -133,7 +151,14 @@ def apgd_ce(*, steps: int = 100) -> _attack.Attack:
 
 @functools.cache
 def apgd_t(*, steps: int = 100, targets: int = 9) -> _attack.Attack:
-  """APGD towards each of the leading wrong classes in turn. Any error counts."""
+  """APGD towards each of the leading wrong classes in turn. Any error counts.
+
+  Croce and Hein, "Reliable Evaluation of Adversarial Robustness with an Ensemble of
+  Diverse Parameter-free Attacks", 2020.
+
+  Example:
+    >>> attack = attacks.apgd_t(steps=50, targets=3)
+  """
   _errors.check_number("steps of apgd_t", steps, 1, whole=True)
   _errors.check_number("targets of apgd_t", targets, 1, whole=True)
 
@@ -147,15 +172,16 @@ def apgd_t(*, steps: int = 100, targets: int = 9) -> _attack.Attack:
     others = classifier(image).at[label].set(-jnp.inf)
     rivals = jax.lax.top_k(others, min(targets, len(others) - 1))[1]
 
-    def aim(carry: Any) -> Any:
-      turn, found, broken = carry
-      loss = functools.partial(targeted_dlr, label=label, target=rivals[turn])
-      own_key = jax.random.fold_in(key, turn + 1)
+    def try_next(s: _Targets) -> _Targets:
+      loss = functools.partial(targeted_dlr, label=label, target=rivals[s.tried])
+      own_key = jax.random.fold_in(key, s.tried + 1)
       x, wrong = _search(loss, steps, classifier, image, label, budget, own_key)
-      return turn + 1, jnp.where(broken, found, x), broken | wrong
+      return _Targets(s.tried + 1, jnp.where(s.broken, s.image, x), s.broken | wrong)
 
-    start = (jnp.int32(0), image, jnp.bool(False))
-    return _attack.repeat(aim, start, lambda c: c[0] < len(rivals), lambda c: c[2])[1]
+    start = _Targets(jnp.int32(0), image, jnp.bool(False))
+    return _attack.repeat(
+      try_next, start, lambda s: s.tried < len(rivals), lambda s: s.broken
+    ).image
 
   settings = {"steps": steps, "targets": targets}
   return _attack.Attack(

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, data, kernels, models, threats
-from twinfuzz_jax._runtime import _chunks, _progress, _resume
+from twinfuzz_jax._runtime import _chunks, _devices, _progress, _resume
 from twinfuzz_jax.attacks._attack import Attack, check_threat
 
-# A chunk costs as much as its slowest image, padding and all, so long attacks get
-# small ones.
-_LONG, _LONG_CHUNK = 150, 32
+# An attack with more passes gets small chunks, since a chunk runs until its slowest
+# image is done.
+_LONG_ATTACK_PASSES = 150
 
 
 class Result(NamedTuple):
@@ -54,6 +54,9 @@ class _Setup(NamedTuple):
   seed: np.uint32
 
 
+_Row = tuple[jax.Array, jax.Array, jax.Array]  # An image, its label and its id.
+
+
 class _Judged(NamedTuple):
   """`Result` for one image, and more. Checkpoints name its fields."""
 
@@ -91,10 +94,14 @@ def _has_bad_gradient(
   return ~(finite & jnp.array([leaf.any() for leaf in leaves]).any())
 
 
-# An attack stops at a margin far below the rounding of a GPU's or TPU's default
-# products, so it must search at the precision that its result is judged at.
-@jax.default_matmul_precision("highest")
-def _attack_one(setup: _Setup, row: tuple[jax.Array, jax.Array, jax.Array]) -> _Judged:
+def _attack_one(setup: _Setup, row: _Row) -> _Judged:
+  # An attack stops at a margin far below the rounding of a GPU's or TPU's default
+  # products, so it must search at the precision that its result is judged at.
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
+    return _attack_and_judge(setup, row)
+
+
+def _attack_and_judge(setup: _Setup, row: _Row) -> _Judged:
   attack, classifier, threat, radius, seed = setup
   image, label, image_id = row
   key = jax.random.fold_in(jax.random.key(seed), image_id)
@@ -218,8 +225,8 @@ def run_with_warnings(
     radius = float(budget.eps)
   if chunk_size is None:
     chunk_size = classifier.chunk_size
-    if attack.passes > _LONG and jax.default_backend() == "cpu":
-      chunk_size = min(chunk_size, _LONG_CHUNK)
+    if attack.passes > _LONG_ATTACK_PASSES:
+      chunk_size = min(chunk_size, _devices.policy().long_attack_chunk)
   setup = _Setup(attack, classifier, budget, radius, np.uint32(seed))
   identity = [
     attack.name,

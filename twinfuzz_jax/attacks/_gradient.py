@@ -95,13 +95,27 @@ def _ascent(
 
 @functools.cache
 def fgsm() -> _attack.Attack:
-  """One step of length eps (Goodfellow et al., 2015)."""
+  """The fast gradient sign method: one step of length eps.
+
+  Goodfellow et al., "Explaining and Harnessing Adversarial Examples", 2015.
+
+  Example:
+    >>> result = attacks.run(attacks.fgsm(), model, split.images, split.labels, budget)
+    >>> result.success.shape
+    (32,)
+  """
   return _ascent("fgsm", steps=1, step_size=1.0)
 
 
 @functools.cache
 def bim(*, steps: int = 10, step_size: float = 0.25) -> _attack.Attack:
-  """Projected steps of `step_size * eps` from the image (Kurakin et al., 2017)."""
+  """The basic iterative method: projected steps of `step_size * eps` from the image.
+
+  Kurakin et al., "Adversarial Examples in the Physical World", 2017.
+
+  Example:
+    >>> attack = attacks.bim(steps=20, step_size=0.1)
+  """
   return _ascent("bim", steps=steps, step_size=step_size)
 
 
@@ -109,7 +123,13 @@ def bim(*, steps: int = 10, step_size: float = 0.25) -> _attack.Attack:
 def mim(
   *, steps: int = 10, step_size: float = 0.25, decay: float = 1.0
 ) -> _attack.Attack:
-  """BIM along the running sum of L1-normalised gradients (Dong et al., 2018)."""
+  """BIM along the running sum of L1-normalised gradients.
+
+  Dong et al., "Boosting Adversarial Attacks with Momentum", 2018.
+
+  Example:
+    >>> attack = attacks.mim(decay=0.9)
+  """
   return _ascent("mim", steps=steps, step_size=step_size, decay=decay)
 
 
@@ -117,14 +137,19 @@ def mim(
 def pgd(
   *, steps: int = 20, step_size: float | None = None, loss: str = "cross_entropy"
 ) -> _attack.Attack:
-  """Projected steps from a uniform start in the ball (Madry et al., 2018).
+  """Projected steps from a uniform start in the ball, or a sample of another threat.
 
+  Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
   Returns the last iterate, unless only an earlier one was misclassified.
 
   Args:
     steps: How many.
     step_size: As a share of eps; by default `2.5 / steps`.
     loss: "cross_entropy" or "margin".
+
+  Example:
+    >>> attacks.pgd(steps=40, loss="margin").name
+    'pgd_margin'
   """
   return _ascent(
     "pgd_margin" if loss == "margin" else "pgd",

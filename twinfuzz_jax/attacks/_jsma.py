@@ -1,7 +1,7 @@
 """JSMA (Papernot et al., 2016): raises the most salient pixels, two at a time."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,13 @@ from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _attack
 
 MAX_FEATURES = 64 * 64 * 3  # Each step compares every pair.
+
+
+class _State(NamedTuple):
+  step: jax.Array
+  values: jax.Array  # The image, flattened.
+  free: jax.Array  # Which values may still be raised.
+  done: jax.Array
 
 
 def best_pair(a: jax.Array, b: jax.Array, free: jax.Array) -> tuple[jax.Array, ...]:
@@ -31,10 +38,15 @@ def jsma(
 ) -> _attack.Attack:
   """The targeted L0 attack, on logits.
 
+  Papernot et al., "The Limitations of Deep Learning in Adversarial Settings", 2016.
+
   Args:
     theta: What is added to each chosen value.
     gamma: The largest share of the image's values to change.
     target: The class to reach; by default the image's likeliest wrong one.
+
+  Example:
+    >>> attack = attacks.jsma(gamma=0.05, target=3)
   """
   _errors.check_number("theta of jsma", theta, 0, 1)
   _errors.check_number("gamma of jsma", gamma, 0, 1)
@@ -57,18 +69,20 @@ def jsma(
     goal = clean.at[label].set(-jnp.inf).argmax() if target is None else target
     wanted = jax.nn.one_hot(goal, len(clean))
 
-    def step(carry: Any) -> Any:
-      turn, x, free, _ = carry
-      logits, pull_back = jax.vjp(lambda x: classifier(x.reshape(image.shape)), x)
-      p, q, found = best_pair(pull_back(wanted)[0], pull_back(1 - wanted)[0], free)
+    def step(s: _State) -> _State:
+      logits, pull_back = jax.vjp(
+        lambda x: classifier(x.reshape(image.shape)), s.values
+      )
+      p, q, found = best_pair(pull_back(wanted)[0], pull_back(1 - wanted)[0], s.free)
       going = found & (logits.argmax() != goal)
-      chosen = going & jnp.isin(jnp.arange(x.size), jnp.stack([p, q]))
-      return turn + 1, jnp.minimum(x + theta * chosen, 1), free & ~chosen, ~going
+      chosen = going & jnp.isin(jnp.arange(image.size), jnp.stack([p, q]))
+      raised = jnp.minimum(s.values + theta * chosen, 1)
+      return _State(s.step + 1, raised, s.free & ~chosen, ~going)
 
-    start = (0, image.ravel(), image.ravel() < 1, jnp.bool(False))
+    start = _State(jnp.int32(0), image.ravel(), image.ravel() < 1, jnp.bool(False))
     most = int(gamma * image.size / 2)
-    end = _attack.repeat(step, start, lambda c: c[0] < most, lambda c: c[3])
-    return end[1].reshape(image.shape)
+    end = _attack.repeat(step, start, lambda s: s.step < most, lambda s: s.done)
+    return end.values.reshape(image.shape)
 
   settings = {"theta": theta, "gamma": gamma, "target": target}
   return _attack.Attack("jsma", perturb, minimal=True, passes=500, settings=settings)

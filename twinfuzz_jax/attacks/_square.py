@@ -1,8 +1,7 @@
 """Square (Andriushchenko et al., 2020): random search that reads no gradient."""
 
 import functools
-import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,13 @@ from twinfuzz_jax.attacks import _attack
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
+class _State(NamedTuple):
+  query: jax.Array
+  image: jax.Array  # The best so far.
+  margin: jax.Array
+  broken: jax.Array
+
+
 def sides(queries: int, share: float, shape: tuple[int, ...]) -> np.ndarray:
   """The window's side at each query. The schedule is never rescaled."""
   shares = share / 2.0 ** np.searchsorted(_HALVINGS, np.arange(queries))
@@ -21,14 +27,21 @@ def sides(queries: int, share: float, shape: tuple[int, ...]) -> np.ndarray:
   return np.clip(np.round(exact), 1, min(shape[:2])).astype(np.int32)
 
 
-def _window(draws: jax.Array, side: jax.Array, shape: tuple[int, ...]) -> Any:
+def _window(
+  draws: jax.Array, side: jax.Array, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
   """A random window's mask `[H, W, 1]`, and each pixel's row and column in it."""
   rows = jnp.arange(shape[0])[:, None, None] - (draws[0] * (shape[0] - side + 1)) // 1
   cols = jnp.arange(shape[1])[:, None] - (draws[1] * (shape[1] - side + 1)) // 1
   return (rows >= 0) & (rows < side) & (cols >= 0) & (cols < side), rows, cols
 
 
-def _dipole(rows: Any, cols: Any, side: Any, turned: Any) -> jax.Array:
+def _dipole(
+  rows: jax.Array | np.ndarray,
+  cols: jax.Array | np.ndarray,
+  side: jax.Array | int,
+  turned: jax.Array,
+) -> jax.Array:
   """The L2 patch: a peak beside a trough, each falling off in square rings."""
   rows, cols = jnp.where(turned, cols, rows), jnp.where(turned, rows, cols)
   upper = rows < side // 2
@@ -56,13 +69,17 @@ def _start(key: jax.Array, shape: tuple[int, ...], norm: str) -> jax.Array:
 
 
 def _propose(
-  x: jax.Array, image: jax.Array, side: jax.Array, draws: jax.Array, budget: Any
+  x: jax.Array,
+  image: jax.Array,
+  side: jax.Array,
+  draws: jax.Array,
+  budget: kernels.Budget,
 ) -> jax.Array:
   signs = jnp.where(draws[-image.shape[2] :] < 0.5, -1.0, 1.0)
   if budget.norm == "linf":
     moved = x + 2 * budget.eps * signs * _window(draws, side, image.shape)[0]
     return kernels.project(moved, image, budget)
-  # All that two windows hold, and any unused budget, goes into the first.
+  # The offset's length within two windows, and any unused budget, go into the first.
   side = jnp.minimum(jnp.maximum(side, 3) | 1, min(image.shape[:2]))
   first, rows, cols = _window(draws, side, image.shape)
   both, offset = first | _window(draws[2:], side, image.shape)[0], x - image
@@ -78,9 +95,15 @@ def _propose(
 def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
   """Changes one random window at a time, and keeps what narrows the margin.
 
+  Andriushchenko et al., "Square Attack: A Query-Efficient Black-Box Adversarial Attack
+  via Random Search", 2020.
+
   Args:
     queries: The most proposals.
     share: The first window's share of the image.
+
+  Example:
+    >>> attack = attacks.square(queries=1000)
   """
   _errors.check_number("queries of square", queries, 1, 10**5, whole=True)
   _errors.check_number("share of square", share, 0, 1)
@@ -97,22 +120,27 @@ def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
     draws = jax.random.uniform(key, (queries, count))
     side = jnp.asarray(sides(queries, share, image.shape))
 
-    def keep_better(carry: Any, new: jax.Array) -> Any:
-      turn, x, margin, broken = carry
+    def keep_better(s: _State, new: jax.Array) -> _State:
       logits = classifier(new)
-      better = ~broken & (kernels.margin(logits, label) > margin)
-      margin = jnp.where(better, kernels.margin(logits, label), margin)
-      broken |= better & _attack.is_error(logits, label)
-      return turn + 1, jnp.where(better, new, x), margin, broken
+      margin = kernels.margin(logits, label)
+      better = ~s.broken & (margin > s.margin)
+      return _State(
+        s.query + 1,
+        jnp.where(better, new, s.image),
+        jnp.where(better, margin, s.margin),
+        s.broken | (better & _attack.is_error(logits, label)),
+      )
 
-    def query(carry: Any) -> Any:
-      turn, x = carry[:2]
-      return keep_better(carry, _propose(x, image, side[turn], draws[turn], budget))
+    def step(s: _State) -> _State:
+      new = _propose(s.image, image, side[s.query], draws[s.query], budget)
+      return keep_better(s, new)
 
     offset = _start(start_key, image.shape, budget.norm)
     first = kernels.mutate(image, offset, budget.eps, image, budget)
-    start = keep_better((-1, image, -math.inf, jnp.bool(False)), first)
-    return _attack.repeat(query, start, lambda c: c[0] < queries, lambda c: c[3])[1]
+    before = _State(jnp.int32(-1), image, jnp.array(-jnp.inf), jnp.bool(False))
+    return _attack.repeat(
+      step, keep_better(before, first), lambda s: s.query < queries, lambda s: s.broken
+    ).image
 
   settings = {"queries": queries, "share": share}
   return _attack.Attack("square", perturb, passes=queries, settings=settings)

@@ -1,19 +1,24 @@
 """Predictions, and accuracies with their uncertainty."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from twinfuzz_jax import data, kernels, models
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 
 _Z = 1.959964  # The normal quantile of a 95% interval.
 
 
 class Accuracy(NamedTuple):
-  """So many right of so many."""
+  """The number of images that are classified correctly, out of `size`.
+
+  Example:
+    >>> [round(end, 3) for end in evaluation.Accuracy(90, 100).interval]
+    [0.826, 0.945]
+  """
 
   correct: int
   size: int
@@ -46,8 +51,8 @@ def paired_difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float
   return float((gained - lost) / len(a)), float(centre - reach), float(centre + reach)
 
 
-def _predict_one(classifier: Any, image: jax.Array) -> jax.Array:
-  with jax.default_matmul_precision("highest"):
+def _predict_one(classifier: models.Classifier, image: jax.Array) -> jax.Array:
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
     return kernels.top_class(classifier(image))
 
 

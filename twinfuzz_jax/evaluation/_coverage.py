@@ -9,22 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, data, kernels, models
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 
 _DEFAULTS = {"nc": 0.5, "kmnc": 1000, "nbc": None, "snac": None, "tknc": 3}
 _BLOCK_VALUES = 2**22
 _ROUNDING = 1e-5  # Of a range. Without it, another chunk size could leave the range.
 
-Ranges = Mapping[str, Any]  # "low" and "high", each [N].
+Ranges = Mapping[str, np.ndarray | jax.Array]  # "low" and "high", each [N].
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Criterion:
-  """nc, kmnc, nbc, snac or tknc.
+  """A coverage criterion: nc, kmnc, nbc, snac or tknc.
+
+  NC is from Pei et al., "DeepXplore: Automated Whitebox Testing of Deep Learning
+  Systems", 2017. The others are from Ma et al., "DeepGauge: Multi-Granularity Testing
+  Criteria for Deep Learning Systems", 2018.
 
   Attributes:
     parameter: NC's threshold, 0.5; KMNC's k, 1000; TKNC's k, 3.
+
+  Example:
+    >>> evaluation.Criterion("kmnc", 100).needs_ranges
+    True
   """
 
   name: str
@@ -48,24 +56,24 @@ class Criterion:
 
   def empty(self, classifier: models.Classifier) -> np.ndarray:
     """The `[N, bits]` table before any input."""
-    bits: Any = {"kmnc": self.parameter, "nbc": 2}.get(self.name, 1)
+    bits = {"kmnc": int(self.parameter or 0), "nbc": 2}.get(self.name, 1)
     return np.zeros((sum(models.neuron_widths(classifier)), bits), bool)
 
   def bits(self, outputs: Sequence[jax.Array], ranges: Ranges | None) -> jax.Array:
     """`[B, N]`, from each layer's `[B, ...]` output; see `kernels.cover`."""
-    setting: Any = self.parameter
+    setting = self.parameter or 0
     if self.name == "nc":
       return kernels.nc(kernels.neurons(outputs, "layer"), setting)
     values = kernels.neurons(outputs)
     if self.name == "tknc":
-      return kernels.tknc(values, [each.shape[-1] for each in outputs], setting)
+      return kernels.tknc(values, [layer.shape[-1] for layer in outputs], int(setting))
     assert ranges
-    low, high = ranges["low"], ranges["high"]
+    low, high = jnp.asarray(ranges["low"]), jnp.asarray(ranges["high"])
     spare = _ROUNDING * jnp.maximum(abs(low), abs(high))
     near = (low - spare <= values) & (values <= high + spare)
     values = jnp.where(near, jnp.clip(values, low, high), values)
     if self.name == "kmnc":
-      return kernels.kmnc(values, low, high, setting)
+      return kernels.kmnc(values, low, high, int(setting))
     return (
       kernels.nbc(values, low, high)
       if self.name == "nbc"
@@ -73,13 +81,17 @@ class Criterion:
     )
 
 
-def _read(shared: Any, image: jax.Array) -> Any:
+def _read(
+  shared: tuple[models.Classifier, Sequence[Criterion], Ranges | None], image: jax.Array
+) -> list[jax.Array] | jax.Array:
   classifier, criteria, ranges = shared
-  with jax.default_matmul_precision("highest"):
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
     outputs = models.neuron_outputs(
       classifier, classifier.apply(image[None]).activations
     )
-  return [c.bits(outputs, ranges)[0] for c in criteria] or kernels.neurons(outputs)[0]
+  if not criteria:
+    return kernels.neurons(outputs)[0]
+  return [criterion.bits(outputs, ranges)[0] for criterion in criteria]
 
 
 def coverage_blocks(
@@ -126,9 +138,11 @@ def coverage(
   chunk_size: int | None = None,
 ) -> list[float]:
   """Each criterion's share of bits set. KMNC, NBC and SNAC need `neuron_ranges`."""
-  if ranges is None and any(each.needs_ranges for each in criteria):
-    raise _errors.InputError("Pass ranges=neuron_ranges(classifier, train).")
-  tables = [each.empty(classifier) for each in criteria]
+  if ranges is None and any(c.needs_ranges for c in criteria):
+    raise _errors.InputError(
+      "KMNC, NBC and SNAC need `ranges=`, from evaluation.neuron_ranges."
+    )
+  tables = [criterion.empty(classifier) for criterion in criteria]
   for block in coverage_blocks(classifier, images, criteria, ranges, chunk_size):
     for table, bits in zip(tables, block, strict=True):
       table[np.nonzero(bits >= 0)[1], bits[bits >= 0]] = True

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import attacks, data, kernels, models, threats
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.evaluation import _accuracy
 
 
@@ -37,7 +37,7 @@ def _class_at_edge(
 ) -> jax.Array:
   (classifier, threat, seed), (image, image_id) = shared, row
   key = jax.random.fold_in(jax.random.key(seed), image_id)
-  with jax.default_matmul_precision("highest"):
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
     changed = threats.image_of(threat, image, threats.at_edge(threat, key, image))
     return kernels.top_class(classifier(changed))
 

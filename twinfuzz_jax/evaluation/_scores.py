@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfuzz_jax import _errors, attacks, data, models, threats
+from twinfuzz_jax._runtime import _devices
 from twinfuzz_jax.evaluation import _accuracy, _warnings
 from twinfuzz_jax.evaluation._accuracy import Accuracy
 
@@ -17,7 +18,7 @@ class Suite(NamedTuple):
   """The attacks behind each of the two robustness scores.
 
   Attributes:
-    cascade: Each white-box attack gets only the images still standing.
+    cascade: Each white-box attack gets only the images that are still unbroken.
   """
 
   transfer: Sequence[attacks.Attack]
@@ -26,7 +27,12 @@ class Suite(NamedTuple):
 
 
 def quick() -> Suite:
-  """White-box: the worst of cross-entropy and margin PGD-20."""
+  """The default suite. White-box: the worst of cross-entropy and margin PGD-20.
+
+  Example:
+    >>> [attack.name for attack in evaluation.quick().white_box]
+    ['pgd', 'pgd_margin']
+  """
   return Suite(
     (attacks.deepfool(), attacks.bim(), attacks.mim(), attacks.fgsm(), attacks.pgd()),
     (attacks.pgd(), attacks.pgd(loss="margin")),
@@ -34,7 +40,15 @@ def quick() -> Suite:
 
 
 def standard() -> Suite:
-  """White-box: APGD-CE, targeted APGD and Square, each on what the last left."""
+  """White-box: APGD-CE, targeted APGD and Square, each on the images still unbroken.
+
+  This is AutoAttack without FAB: Croce and Hein, "Reliable Evaluation of Adversarial
+  Robustness with an Ensemble of Diverse Parameter-free Attacks", 2020.
+
+  Example:
+    >>> [attack.name for attack in evaluation.standard().white_box]
+    ['apgd_ce', 'apgd_t', 'square']
+  """
   chosen = (attacks.apgd_ce(), attacks.apgd_t(), attacks.square())
   return Suite(quick().transfer, chosen, cascade=True)
 
@@ -80,7 +94,7 @@ class Scores:
       a cascade, also after the attacks before it.
     transferred: By attack, right on the frozen set.
     bad_gradients: Attacked images whose gradient was zero or not finite.
-    warnings: Reasons to doubt the white-box score.
+    warnings: Why the white-box score may be too high.
   """
 
   labels: np.ndarray
@@ -113,9 +127,12 @@ class Scores:
 
 
 def default_attack_size(classifier: models.Classifier, suite: Suite | None) -> int:
-  """1,000 images, or fewer where that would take a CPU more than some minutes."""
+  """1,000 images, or fewer where the attacks would take more than some minutes."""
   passes = sum(attack.passes for attack in (suite or quick()).white_box)
-  size = min(2e10, 1e13 / max(passes, 1)) / max(classifier.multiply_adds, 1)
+  work = _devices.policy().attack_multiply_adds
+  size = min(work.per_pass, work.total / max(passes, 1)) / max(
+    classifier.multiply_adds, 1
+  )
   return next(n for n in (1000, 500, 200, 100, 32, 16) if n <= max(size, 16))
 
 
@@ -143,7 +160,11 @@ def freeze(
   seed: int = 0,
   chunk_size: int | None = None,
 ) -> TransferSet:
-  """Attacks `source` on the first test images. DeepFool is left unprojected."""
+  """Attacks `source` on the first test images. DeepFool is left unprojected.
+
+  `evaluate` scores later models on the result, as its `transfer_set`. The arguments
+  are those of `evaluate`.
+  """
   suite = suite or default_suite(budget)
   _check_attacks(suite.transfer, budget, test.image_shape)
   size = default_attack_size(source, suite) if attack_size is None else attack_size
@@ -191,6 +212,12 @@ def evaluate(
     attack_size: How many images to attack; by default 1,000, or fewer if costly.
     seed: The attacks' randomness.
     chunk_size: Images per device at once; by default the model's.
+
+  Example:
+    >>> suite = evaluation.Suite(transfer=(), white_box=[attacks.fgsm()])
+    >>> scores = evaluation.evaluate(model, split, budget, suite=suite)
+    >>> scores.white_box.value <= scores.clean.value
+    True
   """
   suite = suite or default_suite(budget)
   _check_attacks(suite.white_box, budget, test.image_shape)
@@ -199,12 +226,12 @@ def evaluate(
   part = test.first(size)
   labels = part.require_labels()
   right = _accuracy.predict(classifier, part, chunk_size=chunk_size) == labels
-  # Only images that are right to begin with have anything to lose.
-  exposed, withstood, bad = right, {}, np.zeros(len(part), bool)
+  # Images that are misclassified when clean count as broken, and are not attacked.
+  to_attack, withstood, bad = right, {}, np.zeros(len(part), bool)
   warnings: list[str] = []
   for attack in suite.white_box:
-    rows = np.flatnonzero(exposed)
-    withstood[attack.name] = exposed.copy()
+    rows = np.flatnonzero(to_attack)
+    withstood[attack.name] = to_attack.copy()
     if len(rows):
       inputs = (classifier, part.take(rows), labels[rows], budget)
       result, found = attacks.run_with_warnings(
@@ -213,7 +240,7 @@ def evaluate(
       warnings += found
       withstood[attack.name][rows] = ~result.success
       bad[rows] |= result.bad_gradients
-    exposed = withstood[attack.name] if suite.cascade else right
+    to_attack = withstood[attack.name] if suite.cascade else right
   predictions = _accuracy.predict(classifier, test, chunk_size=chunk_size)
   warnings += _warnings.about_white_box(
     classifier, part, budget, withstood, int(bad.sum())

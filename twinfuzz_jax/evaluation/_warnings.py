@@ -1,6 +1,5 @@
 """Warnings that a white-box score may be too high, after AutoAttack's checks."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 
 from twinfuzz_jax import attacks, data, models, threats
 
-_MASKED = 0.002  # The share of images that only Square may break.
+_MASKED = 0.002  # If Square alone breaks a greater share, gradients are masked.
 
 
 def _about_outputs(classifier: models.Classifier, images: np.ndarray) -> list[str]:
@@ -50,9 +49,7 @@ def about_white_box(
     )
   others = [right for name, right in withstood.items() if name != "square"]
   if others and "square" in withstood:
-    missed = int(
-      (functools.reduce(np.logical_and, others) & ~withstood["square"]).sum()
-    )
+    missed = np.count_nonzero(np.all(others, 0) & ~withstood["square"])
     if missed > _MASKED * len(attacked):
       found.append(
         f"Square, which reads no gradient, broke {missed} of {len(attacked)} images "

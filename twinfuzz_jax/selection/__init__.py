@@ -7,8 +7,7 @@ from twinfuzz_jax.selection._black_box import BlackBox
 from twinfuzz_jax.selection._greedy import coverage
 from twinfuzz_jax.selection._lbt import lbt
 from twinfuzz_jax.selection._metrics import Assessment, Metrics, assess
-from twinfuzz_jax.selection._names import check as check_method
-from twinfuzz_jax.selection._names import named
+from twinfuzz_jax.selection._names import check_method, named
 from twinfuzz_jax.selection._pool import Pool, Ranking
 from twinfuzz_jax.selection._scores import be_st, deepgini, fol, km_st, loss, random
 from twinfuzz_jax.selection._surprise import dsa, lsa

@@ -5,9 +5,9 @@ import os
 import pathlib
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from twinfuzz_jax import _errors, data
 from twinfuzz_jax._runtime import _progress
@@ -16,8 +16,8 @@ _RECORD = np.dtype([("digest", "V16"), ("answer", "<i4")])
 
 
 def _digests(images: data.Split) -> list[bytes]:
-  each = (images.take(row).tobytes() for row in range(len(images)))
-  return [hashlib.blake2b(pixels, digest_size=16).digest() for pixels in each]
+  rows = (images.take(row).tobytes() for row in range(len(images)))
+  return [hashlib.blake2b(pixels, digest_size=16).digest() for pixels in rows]
 
 
 class BlackBox:
@@ -30,11 +30,16 @@ class BlackBox:
       count too, so a resumed run goes as an unbroken one would.
     file: Keeps each batch's answers as soon as they arrive.
     batch_size: The most images in one call.
+
+  Example:
+    >>> box = selection.BlackBox(lambda images: np.zeros(len(images), int), 10)
+    >>> box.predict(split[:3]).tolist(), box.queries
+    ([0, 0, 0], 3)
   """
 
   def __init__(
     self,
-    function: Callable[[np.ndarray], Any],
+    function: Callable[[np.ndarray], npt.ArrayLike],
     num_classes: int,
     *,
     max_queries: int | None = None,
@@ -69,7 +74,7 @@ class BlackBox:
     asked = self._asked.union(digests)
     if self.max_queries is not None and len(asked) > self.max_queries:
       raise _errors.InputError(
-        f"This takes {len(asked):,} queries, over --max_queries={self.max_queries}. "
+        f"This takes {len(asked):,} queries, over `max_queries={self.max_queries}`. "
         "Raise it, or rank fewer inputs."
       )
     self._asked = asked
@@ -82,7 +87,7 @@ class BlackBox:
         answers = self._call(images.take(batch)).tolist()
         self._keep([(digests[i], a) for i, a in zip(batch, answers, strict=True)])
         bar.update(len(batch))
-    return np.array([self._answers[each] for each in digests], np.int32)
+    return np.array([self._answers[digest] for digest in digests], np.int32)
 
   def _keep(self, pairs: list[tuple[bytes, int]]) -> None:
     self._answers.update(pairs)
@@ -113,7 +118,7 @@ class BlackBox:
     if len(bad := answers[(answers < 0) | (answers >= self.num_classes)]):
       raise self._failure(
         f"returned the class {bad[0]}, outside 0 to {self.num_classes - 1}. If it has "
-        "more classes, list them all in --class_names"
+        "more classes, raise its num_classes, or list them all in `class_names=`"
       )
     return answers.ravel()
 

@@ -9,7 +9,7 @@ from twinfuzz_jax.selection._pool import Pool, Ranking
 
 
 def greedy(bits: np.ndarray, covered: np.ndarray) -> np.ndarray:
-  """Rows of a criterion's `[B, N]` bits, into an empty table `covered`."""
+  """Orders the rows of a criterion's `[B, N]` bits, filling the table `covered`."""
   own = np.array([np.count_nonzero(row >= 0) for row in bits], int)
   # A row's gain can only fall, so only the best-looking one needs a fresh count.
   heap, taken = sorted((-gain, row) for row, gain in enumerate(own.tolist())), []
@@ -30,12 +30,17 @@ def greedy(bits: np.ndarray, covered: np.ndarray) -> np.ndarray:
 def coverage(
   pool: Pool, *, criterion: str = "nc", parameter: float | None = None
 ) -> Ranking:
-  """Takes the input that adds most, until none adds any; then by their own coverage.
+  """Greedily takes the input that adds the most coverage.
+
+  Once no input adds any, the rest follow in the order of their own coverage.
 
   Args:
     pool: KMNC, NBC and SNAC read its `train`.
     criterion: "nc", "kmnc", "nbc", "snac" or "tknc".
-    parameter: As in `evaluation.Criterion`.
+    parameter: As in `evaluation.Criterion`, which names the papers.
+
+  Example:
+    >>> ranking = selection.coverage(selection.Pool(split, model), criterion="tknc")
   """
   model, measure = pool.classifier, evaluation.Criterion(criterion, parameter)
   covered, ranges, size = measure.empty(model), None, pool.chunk_size

@@ -1,7 +1,6 @@
 """Learning-based testing (Rahman and Eisty, 2025): ranks inputs for a black box."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,14 @@ RULES = ("target", "published")
 _MIN_QUERIES = 50
 
 
-def _affordable(pool: Pool, queries: int) -> int:
-  """The surrogate's queries, once each input has had its own."""
+def _queries_for_surrogate(pool: Pool, queries: int) -> int:
+  """`queries`, or what the black box's cap leaves after one for each input."""
   if not isinstance(box := pool.model, BlackBox):
     return queries
   if (left := box.queries_left_after(pool.inputs)) < _MIN_QUERIES:
     assert box.max_queries is not None
     raise _errors.InputError(
-      f"--max_queries={box.max_queries} is too few. Each distinct input takes one and "
+      f"`max_queries={box.max_queries}` is too few. Each distinct input takes one and "
       f"the surrogate at least {_MIN_QUERIES}, which makes "
       f"{int(box.max_queries - left) + _MIN_QUERIES:,}. Nothing was asked."
     )
@@ -37,13 +36,17 @@ def by_each_rule(
   operators: Sequence[str],
 ) -> dict[str, Ranking]:
   """Both rules' rankings, which share all the work."""
-  learnt = _surrogate.learn(pool, surrogate, _affordable(pool, queries))
-  model, size, splits = learnt.classifier, pool.chunk_size, (learnt.held, pool.inputs)
-  references: dict[str, Any] = {
-    "target": [learnt.held.labels, pool.predict(pool.inputs)],
+  learnt = _surrogate.learn(pool, surrogate, _queries_for_surrogate(pool, queries))
+  model, size, splits = (
+    learnt.classifier,
+    pool.chunk_size,
+    (learnt.held_out, pool.inputs),
+  )
+  references = {
+    "target": [learnt.held_out.require_labels(), pool.predict(pool.inputs)],
     "published": [evaluation.predict(model, s, chunk_size=size) for s in splits],
   }
-  drawn = _mutants.Mutants(model, learnt.held, operators, rate, pool.seed, size)
+  drawn = _mutants.Mutants(model, learnt.held_out, operators, rate, pool.seed, size)
   found = zip(*drawn.classify(mutants, pool.inputs), strict=True)
   on_held, on_inputs = map(np.stack, found)
   facts = {
@@ -79,6 +82,9 @@ def lbt(
 ) -> Ranking:
   """Puts first the inputs whose class changes most under mutants of a surrogate.
 
+  Learning-based testing, after Rahman and Eisty, 2025 (arXiv 2509.23961). The outline
+  is theirs; the numbers, the stopping rule and the ranking are ours.
+
   Args:
     pool: With `train`, whose labels are not read. Of the model, only classes are.
     rule: Compare the mutants with the "target"'s class, or as "published" with the
@@ -88,6 +94,10 @@ def lbt(
     mutants: How many to test each input on.
     rate: The share of weights or units that a mutant changes.
     operators: Any of "gf", "nai" and "ns".
+
+  Example:
+    >>> pool = selection.Pool(split[:8], model, train=split[8:])
+    >>> ranking = selection.lbt(pool, mutants=60)  # doctest: +SKIP
   """
   operators = operators if isinstance(operators, list | tuple) else [str(operators)]
   for kind, names, known in (

@@ -10,7 +10,7 @@ _CURVE_POINTS = 101
 
 
 class Metrics(NamedTuple):
-  """Of one order. None where there are no faults to find.
+  """The metrics of one order. They are None where there are no faults to find.
 
   Attributes:
     precision: FDR at each budget: the share of those inputs that are faults.
@@ -46,7 +46,14 @@ class Assessment(NamedTuple):
 
 
 def assess(faults: np.ndarray) -> Assessment:
-  """Scores a ranking from `[N]` flags: which inputs are faults, the first first."""
+  """Scores a ranking from `[N]` flags: which inputs are faults, in ranked order.
+
+  APFD is from Rothermel et al., "Prioritizing Test Cases for Regression Testing", 2001.
+
+  Example:
+    >>> selection.assess(np.array([True, True, False, False])).ranking.apfd
+    0.75
+  """
   n, m = len(faults), int(np.count_nonzero(faults))
   budgets = sorted({math.ceil(share * n) for share in _BUDGETS} - {0})
   steps = np.unique(np.linspace(0, n, _CURVE_POINTS).round().astype(int))

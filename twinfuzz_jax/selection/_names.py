@@ -15,7 +15,9 @@ _METHODS = (
 )
 
 
-def _rank(name: str, method: Callable[[Pool], Any], pool: Pool) -> Ranking:
+def _rank(
+  name: str, method: Callable[[Pool], Ranking | np.ndarray], pool: Pool
+) -> Ranking:
   made = method(pool)
   made = made if isinstance(made, Ranking) else Ranking(made)
   scores = np.asarray(made.scores)
@@ -28,14 +30,14 @@ def _rank(name: str, method: Callable[[Pool], Any], pool: Pool) -> Ranking:
 
 
 def named(name: str, keywords: Mapping[str, Any]) -> Callable[[Pool], Ranking]:
-  built_in = {each: getattr(selection, each) for each in _METHODS}
+  built_in = {method: getattr(selection, method) for method in _METHODS}
   method = _plugins.Registry("method", object, built_in).find(name)
   _plugins.check_keywords(name, method, keywords, leading=1)
   return functools.partial(_rank, name, functools.partial(method, **keywords))
 
 
-def check(name: str, keywords: Mapping[str, Any], empty: Pool) -> None:
-  """Shows mistakes before any work: ours check everything, even with no inputs."""
+def check_method(name: str, keywords: Mapping[str, Any], empty: Pool) -> None:
+  """Raises for bad settings before any work, by running a built-in on no inputs."""
   method = named(name, keywords)
   if name in _METHODS:
     method(empty)

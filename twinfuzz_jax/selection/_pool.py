@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import _errors, data, evaluation, models, threats
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.selection._black_box import BlackBox
 
 
@@ -20,6 +20,7 @@ class Pool:
     inputs: With labels only when cases are selected for training.
     train: Ordinary images of the model's task.
     origins: Each input's clean ancestor.
+    budget: The threat that the inputs were made under.
   """
 
   inputs: data.Split
@@ -37,7 +38,7 @@ class Pool:
     if isinstance(self.model, BlackBox):
       raise _errors.InputError(
         "This method looks inside the model, and a black box gives only classes. Use "
-        "--method=lbt or --method=random, or give the model as --model."
+        "the method lbt or random, or give the model itself as `model=`."
       )
     return self.model
 
@@ -45,14 +46,16 @@ class Pool:
   def labels(self) -> np.ndarray:
     if self.inputs.labels is None:
       raise _errors.InputError(
-        "This method reads labels, which prioritisation never does. It serves `retrain "
-        "--select`. Here, use lbt, deepgini, dsa, lsa, coverage or random."
+        "This method reads labels, which prioritisation never does: it selects cases "
+        "to retrain on. Here, use lbt, deepgini, dsa, lsa, coverage or random."
       )
     return self.inputs.labels
 
   def require_train(self) -> data.Split:
     if not self.train:
-      raise _errors.InputError("This method needs training images. Pass `train`.")
+      raise _errors.InputError(
+        "This method needs training images. Give the Pool a `train` split."
+      )
     return self.train
 
   def predict(self, images: data.Split | np.ndarray) -> np.ndarray:
@@ -69,7 +72,7 @@ class Ranking:
 
   Attributes:
     scores: [N]
-    facts: JSON.
+    facts: What the method has to report, as values that JSON can hold.
   """
 
   scores: np.ndarray
@@ -78,23 +81,21 @@ class Ranking:
 
   @classmethod
   def of_order(cls, order: np.ndarray) -> "Ranking":
-    """From rows, the first first."""
+    """The ranking that puts these rows in this order."""
     return cls(len(order) - np.argsort(order).astype(float))
 
   @property
   def order(self) -> np.ndarray:
-    """Rows, the first first. Ties keep their order, and NaN comes last."""
+    """Rows, the highest score first. Ties keep their order, and NaN comes last."""
     return np.argsort(-self.scores, kind="stable")
 
 
 def map_inputs(
-  function: Callable[[Any, Any], Any], pool: Pool, split: data.Split, shared: Any = None
+  function: Callable[[models.Classifier, jax.Array], Any], pool: Pool, split: data.Split
 ) -> Any:
-  """`function((classifier, shared), image)` for each image of `split`."""
+  """`function(classifier, image)` for each image of `split`, stacked."""
   model = pool.classifier
   model.check_shape(split.image_shape)
   size = pool.chunk_size or model.chunk_size
-  with jax.default_matmul_precision("highest"):
-    return _chunks.map_blocks(
-      function, (model, shared), split.take, len(split), size, "scoring"
-    )
+  with jax.default_matmul_precision(_devices.policy().judging_precision):
+    return _chunks.map_blocks(function, model, split.take, len(split), size, "scoring")

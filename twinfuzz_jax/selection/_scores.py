@@ -1,7 +1,5 @@
 """Rankings by the model's outputs and gradients, and RobOT's two selectors."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,18 +11,33 @@ from twinfuzz_jax.selection._pool import Pool, Ranking, map_inputs
 
 
 def random(pool: Pool) -> Ranking:
-  """The control."""
+  """A random order, to compare the other methods with.
+
+  Example:
+    >>> ranking = selection.random(selection.Pool(split, model))
+    >>> ranking.order.shape
+    (32,)
+  """
   return Ranking.of_order(
     np.random.default_rng(pool.seed).permutation(len(pool.inputs))
   )
 
 
-def _logits_of(shared: Any, image: jax.Array) -> jax.Array:
-  return shared[0](image)
+def _logits_of(classifier: models.Classifier, image: jax.Array) -> jax.Array:
+  return classifier(image)
 
 
 def deepgini(pool: Pool) -> Ranking:
-  """The impurity of the softmax, `1 - sum(P**2)` (Feng et al., 2020)."""
+  """The impurity of the softmax, `1 - sum(P**2)`.
+
+  Feng et al., "DeepGini: Prioritizing Massive Tests to Enhance the Robustness of Deep
+  Neural Networks", 2020.
+
+  Example:
+    >>> ranking = selection.deepgini(selection.Pool(split, model))
+    >>> ranking.order.shape
+    (32,)
+  """
   p = special.softmax(map_inputs(_logits_of, pool, pool.inputs).astype(float), 1)
   # Written as products of pairs, since confident inputs would all round to zero.
   p.sort(1)
@@ -32,8 +45,16 @@ def deepgini(pool: Pool) -> Ranking:
 
 
 def loss(pool: Pool) -> Ranking:
-  """RobOT's zero-order loss: the cross-entropy against the label."""
-  labels: Any = pool.labels
+  """RobOT's zero-order loss: the cross-entropy against the label.
+
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
+
+  Example:
+    >>> ranking = selection.loss(selection.Pool(split, model))
+    >>> ranking.order.shape
+    (32,)
+  """
+  labels = jnp.asarray(pool.labels)
   logits = map_inputs(_logits_of, pool, pool.inputs)
   return Ranking(np.asarray(kernels.cross_entropy(logits, labels), float))
 
@@ -68,10 +89,15 @@ def _ball_of(pool: Pool, norm: str | None) -> kernels.Budget:
 def fol(pool: Pool, *, norm: str | None = None) -> Ranking:
   """RobOT's first-order loss against the label.
 
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
+
   Args:
     pool: An input with no origin, or beyond eps of it, is the centre of its own ball.
     norm: "linf" or "l2"; by default the budget's. Under a threat that is no ball, only
       "l2" has a meaning: the length of the gradient.
+
+  Example:
+    >>> ranking = selection.fol(selection.Pool(split, model), norm="l2")
   """
   model, inputs, labels = pool.classifier, pool.inputs, pool.labels
   origins = pool.origins or inputs
@@ -99,10 +125,17 @@ def both_ends(order: np.ndarray) -> np.ndarray:
 def be_st(pool: Pool, *, score: str = "fol", norm: str | None = None) -> Ranking:
   """RobOT's bi-end strategy: the highest and the lowest scores in turn.
 
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
+
   Args:
     pool: The cases.
     score: "fol", or the zero-order "loss".
     norm: As in `fol`.
+
+  Example:
+    >>> ranking = selection.be_st(selection.Pool(split, model), score="loss")
+    >>> ranking.order.shape
+    (32,)
   """
   return Ranking.of_order(both_ends(_scored(pool, score, norm).order))
 
@@ -122,11 +155,18 @@ def km_st(
 ) -> Ranking:
   """RobOT's k-multisection strategy: equally many from ranges of equal width.
 
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
+
   Args:
     pool: The cases.
     sections: The number of ranges.
     score: "fol", or the zero-order "loss".
     norm: As in `fol`.
+
+  Example:
+    >>> ranking = selection.km_st(selection.Pool(split, model), score="loss")
+    >>> ranking.order.shape
+    (32,)
   """
   _errors.check_number("sections of km_st", sections, 1, 10**6, whole=True)
   values = _scored(pool, score, norm).scores

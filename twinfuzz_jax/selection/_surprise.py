@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,9 +18,13 @@ Traces = tuple[np.ndarray, np.ndarray]  # Activations [N, D], and predicted clas
 
 
 @functools.cache
-def _reader(layer: str) -> Callable[[Any, jax.Array], Any]:
-  def read(shared: Any, image: jax.Array) -> Any:
-    outputs = shared[0].apply(image[None])
+def _reader(
+  layer: str,
+) -> Callable[[models.Classifier, jax.Array], tuple[jax.Array, jax.Array]]:
+  def read(
+    classifier: models.Classifier, image: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
+    outputs = classifier.apply(image[None])
     return outputs.activations[layer].ravel(), kernels.top_class(outputs.logits[0])
 
   return read
@@ -30,17 +33,16 @@ def _reader(layer: str) -> Callable[[Any, jax.Array], Any]:
 def _traces(pool: Pool, layer: str | None) -> tuple[Traces, Traces]:
   """Those of the inputs, and of the training images."""
   found, train = models.find_layer(pool.classifier, layer), pool.require_train()
-  if (
-    count := math.prod(found.shape) * max(len(train), len(pool.inputs))
-  ) > _MAX_VALUES:
+  count = math.prod(found.shape) * max(len(train), len(pool.inputs))
+  if count > _MAX_VALUES:
     raise _errors.InputError(
       f"The layer {found.name} has {count:,} activations over these images, and the "
-      f"limit is {_MAX_VALUES:,}. Name a narrower layer, or lower --train_size."
+      f"limit is {_MAX_VALUES:,}. Name a narrower layer, or lower `train_size=`."
     )
   read = _reader(found.name)
-  return map_inputs(read, pool, pool.inputs), map_inputs(
-    read, pool, train if pool.inputs else train[:0]
-  )
+  if not pool.inputs:  # Only the settings are being checked.
+    train = train[:0]
+  return map_inputs(read, pool, pool.inputs), map_inputs(read, pool, train)
 
 
 def _squared_distances(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
@@ -61,17 +63,18 @@ def _nearest(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def distance_surprise(inputs: Traces, train: Traces) -> np.ndarray:
   """Infinite for a class that no training image was given."""
-  scores = np.full(len(inputs[0]), np.inf)
-  for each in np.intersect1d(inputs[1], train[1]):
-    rows, same = inputs[1] == each, train[1] == each
+  (values, classes), (known, known_classes) = inputs, train
+  scores = np.full(len(values), np.inf)
+  for predicted in np.intersect1d(classes, known_classes):
+    rows, same = classes == predicted, known_classes == predicted
     if same.all():
       raise _errors.InputError(
         "The model gives every training image the same class, so dsa has no other "
-        "class to measure against. Check --dataset and the model's preprocessing."
+        "class to measure against. Check the data and the model's preprocessing."
       )
-    own = _nearest(inputs[0][rows], train[0][same])
-    other = _nearest(own, train[0][~same])
-    near, far = (np.linalg.norm(own - x, axis=1) for x in (inputs[0][rows], other))
+    own = _nearest(values[rows], known[same])
+    other = _nearest(own, known[~same])
+    near, far = (np.linalg.norm(own - x, axis=1) for x in (values[rows], other))
     scores[rows] = near / np.maximum(far, 1e-30)
   return scores
 
@@ -79,9 +82,14 @@ def distance_surprise(inputs: Traces, train: Traces) -> np.ndarray:
 def dsa(pool: Pool, *, layer: str | None = None) -> Ranking:
   """The distance to the predicted class, over that from there to another class.
 
+  Kim et al., "Guiding Deep Learning System Testing Using Surprise Adequacy", 2019.
+
   Args:
     pool: With `train`.
     layer: The one to read; by default the last before the logits.
+
+  Example:
+    >>> ranking = selection.dsa(selection.Pool(split[:8], model, train=split))
   """
   return Ranking(distance_surprise(*_traces(pool, layer)))
 
@@ -103,12 +111,18 @@ def lsa(
 ) -> Ranking:
   """Minus the log of the training activations' density at the input.
 
+  Kim et al., "Guiding Deep Learning System Testing Using Surprise Adequacy", 2019.
+
   Args:
     pool: With `train`.
     layer: The one to read; by default the last before the logits.
     features: How many activations are used, those that vary most.
     by_class: A density for each predicted class. One with under two training images
       makes the surprise infinite.
+
+  Example:
+    >>> pool = selection.Pool(split[:8], model, train=split)
+    >>> ranking = selection.lsa(pool, features=4, by_class=False)
   """
   _errors.check_number("features of lsa", features, 1, 4096, whole=True)
   (values, classes), (known, known_classes) = _traces(pool, layer)
@@ -116,10 +130,10 @@ def lsa(
     return Ranking(np.zeros(0))
   kept = np.argsort(-known.var(0), kind="stable")[:features]
   if not by_class:
-    classes, known_classes = 0 * classes, 0 * known_classes
+    classes, known_classes = np.zeros_like(classes), np.zeros_like(known_classes)
   scores = np.full(len(values), np.inf)
-  for each in np.unique(classes):
-    rows, sample = classes == each, known[known_classes == each][:, kept]
+  for predicted in np.unique(classes):
+    rows, sample = classes == predicted, known[known_classes == predicted][:, kept]
     if len(sample) > 1:
       scores[rows] = minus_log_density(values[rows][:, kept], sample.astype(float))
   return Ranking(scores)

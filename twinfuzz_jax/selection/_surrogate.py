@@ -1,6 +1,6 @@
 """Learns a copy of a model from its answers alone (Papernot et al., 2017)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,24 @@ from twinfuzz_jax import data, evaluation, models, training
 from twinfuzz_jax._runtime import _chunks, _progress
 from twinfuzz_jax.selection._pool import Pool
 
-_SEED_SHARE, _HELD_SHARE = 0.8, 0.125  # Of the queries; of those.
-_ROUNDS, _STEP, _TURN = 6, 0.1, 3
-_ENOUGH = 0.99
+_SEED_SHARE = 0.8  # Of the queries, spent on training images as they are.
+_HELD_OUT_SHARE = 0.125  # Of those images.
+_ROUNDS = 6
+_STEP, _FLIP_EVERY = 0.1, 3  # An augmentation's step changes sign every so many rounds.
+_TARGET_AGREEMENT = 0.99
 _STEPS_PER_ROUND, _BATCH_SIZE = 400, 64
 
 
 class Surrogate(NamedTuple):
   classifier: models.Classifier
-  held: data.Split  # Never trained on; labelled by the target.
-  agreement: list[float]  # With the target on `held`, after each round.
+  held_out: data.Split  # Never trained on; labelled by the target.
+  agreement: list[float]  # With the target on `held_out`, after each round.
   queries: int
 
 
-def _nudge(shared: Any, row: Any) -> jax.Array:
+def _augment_one(
+  shared: tuple[models.Classifier, jax.Array], row: tuple[jax.Array, jax.Array]
+) -> jax.Array:
   (classifier, step), (image, label) = shared, row
   gradient = jax.grad(lambda x: classifier(x)[label])(image)
   return jnp.clip(image + step * jnp.sign(jnp.nan_to_num(gradient)), 0, 1)
@@ -35,7 +39,7 @@ def augment(
   """Each image, moved along the sign of the gradient of its label's logit."""
   labels = split.require_labels()
   moved = _chunks.map_blocks(
-    _nudge,
+    _augment_one,
     (classifier, step),
     lambda part: (split.take(part), labels[part]),
     len(split),
@@ -54,8 +58,8 @@ def learn(pool: Pool, architecture: str, queries: int) -> Surrogate:
     architecture, train.image_shape, pool.model.num_classes, seed=pool.seed
   )
   seeds = seeds.with_labels(pool.predict(seeds))
-  held = seeds[: max(round(_HELD_SHARE * len(seeds)), 1)]
-  known, used, agreement = [seeds[len(held) :]], len(seeds), []
+  held_out = seeds[: max(round(_HELD_OUT_SHARE * len(seeds)), 1)]
+  known, used, agreement = [seeds[len(held_out) :]], len(seeds), []
   for number in range(_ROUNDS):
     epochs = max(round(_STEPS_PER_ROUND * _BATCH_SIZE / sum(map(len, known))), 1)
     recipe = training.Recipe(
@@ -66,19 +70,19 @@ def learn(pool: Pool, architecture: str, queries: int) -> Surrogate:
       chunk_size=size,
     )
     model = training.train(model, known, recipe)
-    right = evaluation.predict(model, held, chunk_size=size) == held.labels
+    right = evaluation.predict(model, held_out, chunk_size=size) == held_out.labels
     agreement.append(float(right.mean()))
     _progress.log.info("  the surrogate agrees on %.1f%%", 100 * right.mean())
     stalled = number > 0 and agreement[-1] <= agreement[-2]
-    if stalled or agreement[-1] >= _ENOUGH or number == _ROUNDS - 1:
+    if stalled or agreement[-1] >= _TARGET_AGREEMENT or number == _ROUNDS - 1:
       break
     before = used
     for split in list(known):
       wrong = split[evaluation.predict(model, split, chunk_size=size) != split.labels]
       if wrong := wrong[: queries - used]:
-        new = augment(model, wrong, _STEP * (-1) ** (number // _TURN))
+        new = augment(model, wrong, _STEP * (-1) ** (number // _FLIP_EVERY))
         known.append(new.with_labels(pool.predict(new)))
         used += len(new)
     if used == before:
       break
-  return Surrogate(model, held, agreement, used)
+  return Surrogate(model, held_out, agreement, used)
