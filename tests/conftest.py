@@ -1,4 +1,7 @@
-"""Two CPU devices, private caches, and a small pair of trained twins."""
+"""The devices, private caches, and a small pair of trained twins.
+
+Tests run on two CPU devices; with TWINFUZZ_TEST_PLATFORM=cuda, on the GPUs.
+"""
 
 import os
 import pathlib
@@ -12,12 +15,30 @@ from twinfuzz_jax import data, kernels, models, training
 
 SCRATCH = tempfile.mkdtemp(prefix="twinfuzz-tests-")
 os.environ["TWINFUZZ_CACHE"] = f"{SCRATCH}/data"
-jax.config.update("jax_platforms", "cpu")
+PLATFORM = os.environ.get("TWINFUZZ_TEST_PLATFORM") or "cpu"
+# The environment carries these to the commands that tests launch.
+os.environ["JAX_PLATFORMS"] = PLATFORM if PLATFORM == "cpu" else f"{PLATFORM},cpu"
+jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
 jax.config.update("jax_num_cpu_devices", 2)
+if PLATFORM != "cpu":
+  # Tests compare bits, hold results to float32, and share a GPU among processes.
+  os.environ["TWINFUZZ_DETERMINISTIC"] = "1"
+  os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+  jax.config.update("jax_default_matmul_precision", "highest")
+  kernels.use_all_cores()
 # Many tests compile the same programs; this shares them within one test run.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
   jax.config.update("jax_compilation_cache_dir", f"{SCRATCH}/compiled")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def pytest_configure(config):
+  config.addinivalue_line("markers", "cpu_only: about CPU devices or the C++ kernel")
+
+
+def pytest_runtest_setup(item):
+  if PLATFORM != "cpu" and item.get_closest_marker("cpu_only"):
+    pytest.skip("needs the CPU as the default device")
 
 
 def pytest_unconfigure():

@@ -60,6 +60,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(a, b, atol=3e-5 * max(np.abs(b).max(), 1))
 
 
+@pytest.mark.cpu_only
 def test_the_kernel_was_built():
   if kernels.kernel_path() == "plain" and not os.environ.get("CI"):
     pytest.skip("installed without a C++ compiler")
@@ -76,6 +77,7 @@ def test_fused_block_matches_lax(seed):
 
 
 @pytest.mark.parametrize("path", ["plain", "portable"])
+@pytest.mark.cpu_only
 def test_every_path_matches_lax(path):
   if path != "plain" and kernels.kernel_path() == "plain":
     pytest.skip("installed without a C++ compiler")
@@ -169,6 +171,7 @@ def test_a_kernel_three_wide_over_rows_of_eights_matches_lax():
   assert_close(derivatives(kernels.conv, args), derivatives(theirs, args))
 
 
+@pytest.mark.cpu_only
 def test_gradients_in_a_loop_keep_the_fast_layout():
   def loop(x, w):
     dilated = functools.partial(kernels.conv, dilation=(2, 2))  # Never native.

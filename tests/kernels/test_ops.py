@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from twinfuzz_jax.kernels._conv import _grouped
+from twinfuzz_jax import kernels
+from twinfuzz_jax.kernels._conv import _grouped, _pooling, _trilinear
 
 
 def normal(*shape):
@@ -39,7 +40,14 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
     slow((3, 3, 4, 5), 1, (2, 1), "SAME", (1, 1)),
   ],
 )
-def test_conv_matches_xla(kernel, groups, strides, padding, dilation):
+@pytest.mark.parametrize("form", ["cpu", "accelerator"])
+def test_conv_matches_xla(
+  kernel, groups, strides, padding, dilation, form, monkeypatch
+):
+  if form == "accelerator":
+    everywhere = _trilinear.primitive("by_lax", _grouped.by_lax, _grouped.by_lax)
+    monkeypatch.setattr(_grouped, "_grouped_p", everywhere)
+
   def theirs(x, w):
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(
@@ -48,16 +56,16 @@ def test_conv_matches_xla(kernel, groups, strides, padding, dilation):
 
   def ours(x, w):
     settings = {"strides": strides, "padding": padding, "dilation": dilation}
-    return jax.vmap(lambda i: _grouped.conv(i[None], w, groups=groups, **settings)[0])(
-      x
-    )
+    return jax.vmap(
+      lambda i: kernels.grouped_conv(i[None], w, groups=groups, **settings)[0]
+    )(x)
 
   assert_same_to_second_order(ours, theirs, normal(2, 8, 7, 4), normal(*kernel) / 3)
 
 
 @pytest.mark.parametrize(
   ("pool", "fill", "combine"),
-  [(_grouped.max_pool, -np.inf, jax.lax.max), (_grouped.sum_pool, 0.0, jax.lax.add)],
+  [(kernels.max_pool, -np.inf, jax.lax.max), (kernels.sum_pool, 0.0, jax.lax.add)],
   ids=["max", "sum"],
 )
 @pytest.mark.parametrize(
@@ -81,5 +89,48 @@ def test_pool_matches_xla(pool, fill, combine, window, strides, padding):
 
 def test_the_first_pixel_wins_a_tie():
   x = jnp.array([[0.0, 1.0], [1.0, 1.0]]).reshape(1, 2, 2, 1)
-  gradient = jax.grad(lambda x: _grouped.max_pool(x, (2, 2), (2, 2), "VALID").sum())
+  gradient = jax.grad(lambda x: kernels.max_pool(x, (2, 2), (2, 2), "VALID").sum())
   np.testing.assert_array_equal(jax.jit(gradient)(x).ravel(), [0, 1, 0, 0])
+
+
+@pytest.mark.parametrize("reduction", [_pooling.MAX, _pooling.SUM], ids=["max", "sum"])
+def test_accelerators_pool_as_a_cpu_does(reduction):
+  geometry, x = (reduction, (3, 2), (2, 1), ((1, 1), (0, 1))), normal(2, 5, 4, 2)
+  forms = [
+    functools.partial(f, *geometry) for f in (_pooling.by_lax, _pooling.by_slices)
+  ]
+  assert_same_to_second_order(*forms, x)
+  # At a tie the gradients agree too. Second derivatives may pick another tied pixel.
+  gradients = (jax.jit(jax.grad(lambda x, f=f: f(x).sum()))(x.round()) for f in forms)
+  np.testing.assert_array_equal(*gradients)
+
+
+def second_order_program(platform, precision=None):
+  def loss(image, kernel):
+    x = kernels.grouped_conv(image[None], kernel, groups=4)
+    x = kernels.max_pool(x, (3, 3), (2, 2), "SAME")
+    return jnp.sin(kernels.sum_pool(x, (2, 2), (1, 1), "VALID")).sum()
+
+  def penalty(images, kernel):
+    return jnp.square(jax.vmap(jax.grad(loss), (0, None))(images, kernel)).sum()
+
+  export = jax.export.export(jax.jit(jax.grad(penalty, (0, 1))), platforms=[platform])
+  with jax.default_matmul_precision(precision):
+    return export(normal(2, 8, 8, 4), normal(3, 3, 1, 4)).mlir_module()
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_accelerators_get_xlas_own_operations(platform, monkeypatch):
+  monkeypatch.setenv("XLA_FLAGS", "")
+  program = second_order_program(platform)
+  for own in ("feature_group_count = 4", ".reduce_window", ".select_and_scatter"):
+    assert (own in program) == (platform != "cpu")
+  assert ("stablehlo.while" in program) == (platform == "cpu")
+
+
+def test_a_deterministic_gpu_gets_no_select_and_scatter(monkeypatch):
+  monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
+  program = second_order_program("cuda", kernels.BFLOAT16)
+  assert "stablehlo.select_and_scatter" not in program
+  lines = [line for line in program.splitlines() if "stablehlo.convolution" in line]
+  assert {"bf16" in line for line in lines} == {True}

@@ -9,8 +9,7 @@ from flax import nnx
 from scipy import special
 
 from twinfuzz_jax import data, evaluation, kernels, models, repair, training
-from twinfuzz_jax.fuzzing._observation import Context
-from twinfuzz_jax.repair import _harden, _harden_step
+from twinfuzz_jax.repair import _corpus, _harden
 from twinfuzz_jax.training import _augment
 
 BUDGET, SHAPE = kernels.Budget(0.1), (8, 8, 1)
@@ -35,16 +34,16 @@ def linear(normalised=False):
 
 
 def visit(hardener, model, image, label, offset, augment=(), seed=0):
-  row = (image, label, offset, jax.random.key(seed))
-  visit = jax.jit(_harden_step._visit, static_argnums=(0, 1))
-  return visit(hardener, augment, Context(model, BUDGET), row)
+  row = _corpus.Row(image, label, offset, jax.random.key(seed))
+  visit = jax.jit(_corpus.visit, static_argnums=(0, 1))
+  return visit(hardener, augment, _corpus.Shared(model, BUDGET, np.False_), row)
 
 
 def test_the_corpus_carries_each_mutants_progress_between_epochs():
   model, split, worst = linear()
   hardener = repair.corpus(BUDGET, beta=0, steps=1, step_size=0.25, ramp=0)
   recipe = training.Recipe(epochs=5, batch_size=16, learning_rate=0)
-  first = _harden.start(model, split, hardener)
+  first = _harden.initial_progress(model, split, BUDGET, hardener)
   states = _harden.states(first, split, split[:0], BUDGET, hardener, recipe)
   for share, progress in zip((0.25, 0.5, 0.75, 1, 1), states, strict=True):
     np.testing.assert_allclose(progress.offsets, share * worst, atol=2e-3)
@@ -82,7 +81,7 @@ def test_an_offset_moves_with_the_crop_and_the_flip():
   for seed in range(6):
     origin, mutant, new = visit(hardener, model, split.images[0], 0, offset, both, seed)
     key = jax.random.split(jax.random.key(seed), 3)[0]
-    seen = _augment.apply(both, key, split.images[0] + BUDGET.eps * new.astype("f"))
+    seen = _augment.augment(both, key, split.images[0] + BUDGET.eps * new.astype("f"))
     np.testing.assert_allclose(seen[origin > 0], mutant[origin > 0], atol=1e-4)
     assert abs(new - offset).max() == pytest.approx(0.5, abs=1e-2)
 
@@ -143,7 +142,7 @@ def test_a_loss_that_turns_nan_leaves_the_last_good_weights(twins, tmp_path):
     "--harden_epochs=1",
   )
   error = twinfuzz("harden", *flags, "--harden_learning_rate=1e30", code=2).err
-  assert "learning_rate (1e+30)" in error
+  assert "--harden_learning_rate (1e+30)" in error
   kept = models.load(tmp_path / "w/models/hardened_last_good")
   assert np.isfinite(kept(np.zeros((28, 28, 1), "f"))).all()
   twinfuzz("harden", *flags, "--harden_learning_rate=0.01")
@@ -163,5 +162,5 @@ def test_harden_trains_what_it_needs(tmp_path):
 def test_a_wide_ball_gets_longer_visits_unless_told_otherwise():
   wide = kernels.Budget(0.3)
   hardeners = (repair.corpus(BUDGET), repair.corpus(wide), repair.corpus(wide, steps=1))
-  found = [(each.mutator.children, each.overshoot) for each in hardeners]
+  found = [(h.mutator.children, h.overshoot) for h in hardeners]
   assert found == [(2, 1.15), (5, 1.3), (1, 1.3)]

@@ -62,6 +62,7 @@ def assert_same_weights(workdirs, name):
   jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
 
 
+@pytest.mark.cpu_only
 def test_two_processes_train_as_one_does(beside_one_device):
   flags = (*SMALL, "--epochs=2", "--adversarial_fraction=0")
   assert_same_weights(beside_one_device("two processes", "train", *flags), "resistant")
@@ -69,6 +70,7 @@ def test_two_processes_train_as_one_does(beside_one_device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.cpu_only
 def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
   ours, theirs = both = beside_one_device(spread, "run", *RUN, "--coverage=nc,kmnc")
   # Signed steps amplify rounding, so what follows the twins is compared by its cases
@@ -90,6 +92,7 @@ def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.cpu_only
 def test_the_first_steps_of_hardening_agree_with_one_devices(spread, beside_one_device):
   flags = (*SMALL, "--train_size=128", "--epochs=1", "--adversarial_fraction=0")
   both = beside_one_device(spread, "harden", *flags, "--harden_epochs=3")
@@ -102,6 +105,7 @@ def test_the_first_steps_of_hardening_agree_with_one_devices(spread, beside_one_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.cpu_only
 def test_batch_statistics_are_those_of_all_devices(spread, beside_one_device):
   flags = ("--model=resnet20", "--train_size=34", "--test_size=8", "--image_size=16")
   both = beside_one_device(
@@ -116,6 +120,7 @@ def test_batch_statistics_are_those_of_all_devices(spread, beside_one_device):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_when_one_process_dies_the_other_exits(tmp_path):
   first, second = pair("train", *SMALL, "--epochs=100000", f"--workdir={tmp_path}")
   try:

@@ -78,9 +78,12 @@ def test_retraining_learns_its_cases_and_repeats(twins, sample):
   assert right[0] > right[1] + 0.2
 
 
-def test_a_diverging_loss_names_the_rate(twins, sample):
-  with pytest.raises(InputError, match="--learning_rate"):
-    training.train(twins[0], sample.train[:256], training.Recipe(learning_rate=1e30))
+def test_a_diverging_loss_names_the_rate_and_keeps_good_weights(twins, sample):
+  split, recipe = sample.train[:256], training.Recipe(learning_rate=1e30)
+  with pytest.raises(training.DivergedError, match="`learning_rate=`") as caught:
+    training.train(twins[0], split, recipe)
+  assert isinstance(caught.value, InputError)
+  assert np.isfinite(caught.value.classifier(split.images)).all()
 
 
 @pytest.mark.slow
@@ -88,7 +91,7 @@ def test_augmentation_shifts_and_mirrors():
   image = np.zeros((16, 16, 1), "f")
   image[8, 4] = 1
   keys = jax.random.split(jax.random.key(0), 600)
-  moved = jax.vmap(lambda k: _augment.apply(("crop", "flip"), k, image))(keys)
+  moved = jax.vmap(lambda k: _augment.augment(("crop", "flip"), k, image))(keys)
   _, rows, cols, _ = np.nonzero(np.asarray(moved))
   assert len(rows) == 600
   assert set(rows) == set(range(6, 11))

@@ -26,7 +26,10 @@ is_undefined_primal = ad.is_undefined_primal
 
 
 def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
-  """The bodies of a call, a loop or a branch."""
+  """The bodies of a call, a loop or a branch; of a choice by platform, the CPU's."""
+  for i, platforms in enumerate(equation.params.get("branches_platforms") or ()):
+    if platforms is None or "cpu" in platforms:  # The default, None, comes last.
+      return iter([equation.params["branches"][i].jaxpr])
   return core.jaxprs_in_params(equation.params)
 
 

@@ -5,6 +5,7 @@ also takes a single `[H, W, C]` example. Norms and means are per image.
 """
 
 from twinfuzz_jax._runtime._devices import BFLOAT16, use_all_cores
+from twinfuzz_jax._runtime._jax_internals import matmul_precision as precision
 from twinfuzz_jax.kernels._budget import (
   Budget,
   distance,
@@ -16,12 +17,17 @@ from twinfuzz_jax.kernels._budget import (
   to_bytes,
   uniform_in_ball,
 )
-from twinfuzz_jax.kernels._conv._dense import conv, explicit_padding
-from twinfuzz_jax.kernels._conv._fused import conv_relu_pool
-from twinfuzz_jax.kernels._conv._grouped import Padding, Pair, max_pool, sum_pool
-from twinfuzz_jax.kernels._conv._grouped import conv as grouped_conv
-from twinfuzz_jax.kernels._conv._native import kernel_path
-from twinfuzz_jax.kernels._conv._trilinear import precision
+from twinfuzz_jax.kernels._conv import (
+  Padding,
+  Pair,
+  conv,
+  conv_relu_pool,
+  explicit_padding,
+  grouped_conv,
+  kernel_path,
+  max_pool,
+  sum_pool,
+)
 from twinfuzz_jax.kernels._coverage import cover, kmnc, nbc, nc, neurons, snac, tknc
 from twinfuzz_jax.kernels._losses import (
   cross_entropy,

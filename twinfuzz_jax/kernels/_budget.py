@@ -17,7 +17,7 @@ class _ImageError(_errors.InputError, AssertionError):
 
 
 def check_images(*images: jax.Array) -> None:
-  shapes = [jnp.shape(each) for each in images]
+  shapes = [jnp.shape(image) for image in images]
   if len(shapes[0]) not in (3, 4) or len(set(shapes)) > 1:
     raise _ImageError(
       f"Expected images of one shape, [B, H, W, C] or [H, W, C], but got {shapes}."
@@ -43,6 +43,11 @@ class Budget:
 
   Attributes:
     eps: In [0, 1] pixel units.
+    norm: "linf" or "l2".
+
+  Example:
+    >>> Budget(0.1).scaled(0.5)
+    Budget(eps=0.05, norm='linf')
   """
 
   eps: float | jax.Array

@@ -16,10 +16,10 @@ from twinfuzz_jax import _errors
 _SCALINGS = ("none", "layer", "means")
 
 
-def _scaled(values: jax.Array, like: jax.Array, spare: float) -> jax.Array:
+def _scaled(values: jax.Array, like: jax.Array, epsilon: float) -> jax.Array:
   axes = tuple(range(1, like.ndim))
   low, high = like.min(axes)[:, None], like.max(axes)[:, None]
-  return (values - low) / jnp.where(high > low, high - low + spare, 1)
+  return (values - low) / jnp.where(high > low, high - low + epsilon, 1)
 
 
 def neurons(activations: Sequence[jax.Array], scaling: str = "none") -> jax.Array:
@@ -44,13 +44,28 @@ def neurons(activations: Sequence[jax.Array], scaling: str = "none") -> jax.Arra
 
 
 def nc(scaled: jax.Array, threshold: float) -> jax.Array:
-  """Neuron coverage, one bit: the scaled value is above the threshold."""
+  """Neuron coverage, one bit: the scaled value is above the threshold.
+
+  Pei et al., "DeepXplore: Automated Whitebox Testing of Deep Learning Systems", 2017.
+
+  Example:
+    >>> nc(jnp.array([0.2, 0.9]), 0.5).tolist()
+    [-1, 0]
+  """
   chex.assert_type(scaled, float)
   return jnp.where(scaled > threshold, 0, -1)
 
 
 def kmnc(values: jax.Array, low: jax.Array, high: jax.Array, k: int) -> jax.Array:
-  """k-multisection coverage: which of `k` equal parts of its training range."""
+  """k-multisection coverage: which of `k` equal parts of its training range.
+
+  Ma et al., "DeepGauge: Multi-Granularity Testing Criteria for Deep Learning Systems",
+  2018.
+
+  Example:
+    >>> kmnc(jnp.array([0.6, 2.0]), jnp.zeros(2), jnp.ones(2), 4).tolist()
+    [2, -1]
+  """
   chex.assert_equal_shape_suffix([values, low, high], 1)
   section = jnp.minimum(jnp.floor(k * jnp.divide(values - low, high - low)), k - 1)
   inside = (low <= values) & (values <= high) & (low < high)
@@ -58,19 +73,43 @@ def kmnc(values: jax.Array, low: jax.Array, high: jax.Array, k: int) -> jax.Arra
 
 
 def nbc(values: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-  """Boundary coverage, two bits: strictly below the range, and strictly above."""
+  """Boundary coverage, two bits: strictly below the range, and strictly above.
+
+  Ma et al., "DeepGauge: Multi-Granularity Testing Criteria for Deep Learning Systems",
+  2018.
+
+  Example:
+    >>> nbc(jnp.array([-1.0, 2.0]), jnp.zeros(2), jnp.ones(2)).tolist()
+    [0, 1]
+  """
   chex.assert_equal_shape_suffix([values, low, high], 1)
   return jnp.where(values < low, 0, jnp.where(values > high, 1, -1))
 
 
 def snac(values: jax.Array, high: jax.Array) -> jax.Array:
-  """Strong activation coverage, one bit: strictly above the range."""
+  """Strong activation coverage, one bit: strictly above the range.
+
+  Ma et al., "DeepGauge: Multi-Granularity Testing Criteria for Deep Learning Systems",
+  2018.
+
+  Example:
+    >>> snac(jnp.array([0.6, 2.0]), jnp.ones(2)).tolist()
+    [-1, 0]
+  """
   chex.assert_equal_shape_suffix([values, high], 1)
   return jnp.where(values > high, 0, -1)
 
 
 def tknc(values: jax.Array, widths: Sequence[int], k: int) -> jax.Array:
-  """Top-k coverage, one bit: among the `k` largest of its layer."""
+  """Top-k coverage, one bit: among the `k` largest of its layer.
+
+  Ma et al., "DeepGauge: Multi-Granularity Testing Criteria for Deep Learning Systems",
+  2018.
+
+  Example:
+    >>> tknc(jnp.array([0.6, 2.0]), [2], 1).tolist()
+    [-1, 0]
+  """
   chex.assert_axis_dimension(values, -1, sum(widths))
   tops = []
   for layer in jnp.split(values, np.cumsum(widths)[:-1], -1):

@@ -57,7 +57,15 @@ def entropy(logits: jax.Array) -> jax.Array:
 
 
 def lib(logits: jax.Array, labels: jax.Array, beta: float = 10.0) -> jax.Array:
-  """TwinFuzz's information bottleneck (Eq. 4): `beta * entropy + cross-entropy`."""
+  """TwinFuzz's information bottleneck (Eq. 4): `beta * entropy + cross-entropy`.
+
+  Dai et al., "TwinFuzz: Dual-Model Fuzzing for Robustness Generalization in Deep
+  Learning", 2026.
+
+  Example:
+    >>> round(float(lib(jnp.zeros(2), 0, beta=1.0)), 3)  # Twice log(2).
+    1.386
+  """
   return beta * entropy(logits) + cross_entropy(logits, labels)
 
 
@@ -72,6 +80,7 @@ def fol(
 ) -> jax.Array:
   """RobOT's first-order loss, from the cross-entropy's input gradient `g`.
 
+  Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems", 2021.
   Differentiable, also where `g` is zero.
 
   Args:
@@ -81,6 +90,10 @@ def fol(
     norm: "l2" for `eps * |g|_2`; "linf" for `eps * |g|_1 - <images - origins, g>`.
     eps: The ball's radius.
     origins: The ball's centres, for "linf"; by default the images.
+
+  Example:
+    >>> fol(model, split.images[:2], split.labels[:2]).shape
+    (2,)
   """
   _budget.check_images(images)
   _budget.check_norm(norm)

@@ -43,6 +43,9 @@ def ssim(
 ) -> jax.Array:
   """Each image's SSIM to its origin, `[B]` or `[]`, for pixels in [0, 1].
 
+  Wang et al., "Image Quality Assessment: From Error Visibility to Structural
+  Similarity", 2004.
+
   The Gaussian window (11 pixels, sigma 1.5) shrinks to fit smaller images.
 
   Args:
@@ -50,6 +53,10 @@ def ssim(
     origins: The same shape.
     exponents: The weights of luminance, contrast and structure. A negative
       structure term keeps its sign.
+
+  Example:
+    >>> round(float(ssim(split.images[0], split.images[0])), 3)
+    1.0
   """
   _budget.check_images(images, origins)
   a, b = jnp.asarray(images), jnp.asarray(origins)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinfuzz_jax._runtime import _chunks, _devices
+from twinfuzz_jax._runtime import _chunks, _devices, _jax_internals
 from twinfuzz_jax.kernels._conv import _native, _trilinear
 
 Pair = tuple[int, int]
@@ -34,7 +34,12 @@ def explicit_padding(
 
 
 def reach_of(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+  """How many pixels a dilated kernel spans along each axis."""
   return [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+
+
+def output_size(size: int, reach: int, stride: int, padding: Pair) -> int:
+  return max((size + sum(padding) - reach) // stride + 1, 0)
 
 
 def _convolve(
@@ -45,7 +50,7 @@ def _convolve(
   lhs_dilation: Pair = (1, 1),
   rhs_dilation: Pair = (1, 1),
   *,
-  precision: Any,
+  precision: str | None,
 ) -> jax.Array:
   if x.shape[1] * x.shape[2] < w.shape[0] * w.shape[1]:
     # XLA swaps a kernel with a smaller image, and leaves its fast path. So the
@@ -70,7 +75,7 @@ def plain(
   wanted: int,
   shape: tuple[int, ...],
   padding: tuple[Pair, ...],
-  precision: Any,
+  precision: str | None,
   strides: Pair = (1, 1),
   dilation: Pair = (1, 1),
 ) -> jax.Array:
@@ -93,7 +98,7 @@ def plain(
 
 
 def _banded(
-  x: jax.Array, w: jax.Array, padding: Sequence[Pair], precision: Any
+  x: jax.Array, w: jax.Array, padding: Sequence[Pair], precision: str | None
 ) -> jax.Array:
   """A convolution at stride 1, as whole rows times one banded matrix."""
   x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
@@ -108,7 +113,7 @@ def _banded(
 
 
 def _cpu(
-  a: jax.Array, b: jax.Array, *, wanted: int, shape: Any, **rest: Any
+  a: jax.Array, b: jax.Array, *, wanted: int, shape: tuple[int, ...], **rest: Any
 ) -> jax.Array:
   """The fastest form that these shapes allow."""
   shapes = [a.shape, b.shape]
@@ -151,16 +156,18 @@ def conv(
   padding: Padding = "SAME",
   dilation: Pair = (1, 1),
 ) -> jax.Array:
-  """Convolves `[B, H, W, C]` images with a `[h, w, C, filters]` kernel."""
+  """Convolves `[B, H, W, C]` images with a `[h, w, C, filters]` kernel.
+
+  Example:
+    >>> conv(jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 4)), strides=(2, 2)).shape
+    (1, 4, 4, 4)
+  """
   chex.assert_rank([images, kernel], 4)
   chex.assert_axis_dimension(kernel, 2, images.shape[3])
   dtype = jnp.result_type(images, kernel, float)
   reach = reach_of(kernel.shape[:2], dilation)
   padding = explicit_padding(padding, images.shape[1:3], reach, strides)
-  size = [
-    max((n + sum(p) - r) // s + 1, 0)
-    for n, p, r, s in zip(images.shape[1:3], padding, reach, strides, strict=True)
-  ]
+  size = list(map(output_size, images.shape[1:3], reach, strides, padding))
 
   def bind(x: jax.Array, w: jax.Array) -> jax.Array:
     return _conv_p.bind(
@@ -171,7 +178,7 @@ def conv(
       strides=tuple(strides),
       padding=padding,
       dilation=tuple(dilation),
-      precision=_trilinear.precision(),
+      precision=_jax_internals.matmul_precision(),
     )
 
   return _chunks.by_device(bind, *(jnp.asarray(a, dtype) for a in (images, kernel)))

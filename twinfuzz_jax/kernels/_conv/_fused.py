@@ -28,7 +28,12 @@ def _convolve(x: jax.Array, w: jax.Array, **settings: Any) -> list[jax.Array]:
 
 
 def _plain_forward(
-  x: jax.Array, w: jax.Array, bias: jax.Array, *, shape: Any, **settings: Any
+  x: jax.Array,
+  w: jax.Array,
+  bias: jax.Array,
+  *,
+  shape: tuple[int, ...],
+  **settings: Any,
 ) -> tuple[jax.Array, jax.Array]:
   best, *others = _convolve(x, w, **settings)
   winners = jnp.zeros(shape, jnp.uint8)
@@ -45,7 +50,7 @@ def _plain_linear(
   winners: jax.Array,
   *,
   wanted: int,
-  shape: Any,
+  shape: tuple[int, ...],
   **rest: Any,
 ) -> jax.Array:
   if wanted == _trilinear.OUTPUT:
@@ -58,7 +63,7 @@ def _plain_linear(
   return _dense.plain(a, full, wanted=wanted, shape=shape, **rest)
 
 
-def _cpu_forward(*operands: jax.Array, shape: Any, **settings: Any) -> Any:
+def _cpu_forward(*operands: jax.Array, shape: tuple[int, ...], **settings: Any) -> Any:
   if not _native.takes(operands[0]):
     return _plain_forward(*operands, shape=shape, **settings)
   results = [jax.ShapeDtypeStruct(shape, t) for t in (jnp.float32, jnp.uint8)]
@@ -67,7 +72,7 @@ def _cpu_forward(*operands: jax.Array, shape: Any, **settings: Any) -> Any:
 
 
 def _cpu_linear(
-  *operands: jax.Array, wanted: int, shape: Any, **rest: Any
+  *operands: jax.Array, wanted: int, shape: tuple[int, ...], **rest: Any
 ) -> jax.Array:
   if not _native.takes(operands[0]):
     return _plain_linear(*operands, wanted=wanted, shape=shape, **rest)
@@ -90,7 +95,9 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
   return (y, winners), (dy, internals.Zero(jax.typeof(winners).to_tangent_aval()))
 
 
-def _batched(operands: Any, axes: Any, *, shape: Any, **rest: Any) -> tuple[Any, Any]:
+def _batched(
+  operands: Any, axes: Any, *, shape: tuple[int, ...], **rest: Any
+) -> tuple[Any, Any]:
   def bind(x: jax.Array, *weights: jax.Array) -> Any:
     return _forward_p.bind(x, *weights, shape=(len(x), *shape[1:]), **rest)
 
@@ -144,7 +151,7 @@ def conv_relu_pool(
   dtype = jnp.result_type(images, kernel, bias, float)
 
   def bind(x: jax.Array, *weights: jax.Array) -> jax.Array:
-    shape, precision = (len(x), *size, len(bias)), _trilinear.precision()
+    shape, precision = (len(x), *size, len(bias)), internals.matmul_precision()
     return _forward_p.bind(
       x, *weights, shape=shape, padding=padding, precision=precision
     )[0]

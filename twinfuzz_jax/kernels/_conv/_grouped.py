@@ -1,25 +1,21 @@
-"""Convolution and pooling of `[B, H, W, C]` images, for any architecture.
+"""Grouped and depthwise convolution, with derivatives of any order.
 
-Inside a loop, XLA's CPU backend is slow at grouped convolutions and at the
-gradients of `reduce_window`, so these are built from slices. All have
-derivatives of any order.
+Accelerators run `lax`'s own. Inside a loop, XLA's CPU backend is slow at that, so a CPU
+sums over the kernel's taps.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from twinfuzz_jax._runtime import _devices, _jax_internals
 from twinfuzz_jax.kernels._conv import _dense, _trilinear
-
-Pair = _dense.Pair
-Padding = _dense.Padding
+from twinfuzz_jax.kernels._conv._dense import Padding, Pair
 
 
-def conv(
+def grouped_conv(
   x: jax.Array,
   kernel: jax.Array,
   *,
@@ -28,7 +24,7 @@ def conv(
   dilation: Pair = (1, 1),
   groups: int = 1,
 ) -> jax.Array:
-  """Convolves images with a `[h, w, C / groups, filters]` kernel."""
+  """Convolves `[B, H, W, C]` images with a `[h, w, C / groups, filters]` kernel."""
   if groups == 1:
     return _dense.conv(x, kernel, strides=strides, padding=padding, dilation=dilation)
   chex.assert_rank([x, kernel], 4)
@@ -37,7 +33,7 @@ def conv(
   dtype = jnp.result_type(x, kernel, float)
   reach = _dense.reach_of(kernel.shape[:2], dilation)
   padding = _dense.explicit_padding(padding, x.shape[1:3], reach, strides)
-  size = map(_count, x.shape[1:3], reach, strides, padding)
+  size = map(_dense.output_size, x.shape[1:3], reach, strides, padding)
   if kernel.shape[2] == 1:  # Depthwise: give each filter a channel of its own.
     x, groups = jnp.repeat(x, kernel.shape[3] // groups, axis=3), kernel.shape[3]
   return _grouped_p.bind(
@@ -49,59 +45,11 @@ def conv(
     padding=padding,
     dilation=tuple(dilation),
     groups=groups,
-    precision=_trilinear.precision(),
+    precision=_jax_internals.matmul_precision(),
   )
 
 
-def max_pool(x: jax.Array, window: Pair, strides: Pair, padding: Padding) -> jax.Array:
-  """Each window's maximum. Of tied pixels, the first gets the whole gradient."""
-  return _pool(x, window, strides, padding, -jnp.inf, _first_maximum)
-
-
-def sum_pool(x: jax.Array, window: Pair, strides: Pair, padding: Padding) -> jax.Array:
-  """Each window's sum. Padding counts as zero."""
-  return _pool(x, window, strides, padding, 0.0, jnp.add)
-
-
-def _first_maximum(best: jax.Array, other: jax.Array) -> jax.Array:
-  return jnp.where((other > best) | jnp.isnan(other), other, best)
-
-
-def _count(size: int, reach: int, stride: int, padding: Pair) -> int:
-  return max((size + sum(padding) - reach) // stride + 1, 0)
-
-
-def _pool(
-  x: jax.Array,
-  window: Pair,
-  strides: Pair,
-  padding: Padding,
-  fill: float,
-  combine: Callable[[jax.Array, jax.Array], jax.Array],
-) -> jax.Array:
-  chex.assert_rank(x, 4)
-  pads = _dense.explicit_padding(padding, x.shape[1:3], window, strides)
-  for axis in (2, 1):  # Along the rows first, so that ties go in reading order.
-    size, taps, stride = x.shape[axis], window[axis - 1], strides[axis - 1]
-    low = pads[axis - 1][0]
-    count = _count(size, taps, stride, pads[axis - 1])
-    blocks = count + (taps - 1) // stride
-    edges = [(0, 0, 0)] * 4
-    edges[axis] = (low, blocks * stride - low - size, 0)
-    # The stride gets an axis, since the gradient of a strided slice is slow.
-    split = jax.lax.pad(x, jnp.asarray(fill, x.dtype), edges).reshape(
-      *x.shape[:axis], blocks, stride, *x.shape[axis + 1 :]
-    )
-    phases = jnp.unstack(split, axis=axis + 1)
-    pixels = (
-      jax.lax.slice_in_dim(phases[phase], start, start + count, axis=axis)
-      for start, phase in (divmod(tap, stride) for tap in range(taps))
-    )
-    x = functools.reduce(combine, pixels)
-  return x
-
-
-def _by_taps(
+def by_lax(
   a: jax.Array,
   b: jax.Array,
   *,
@@ -111,7 +59,42 @@ def _by_taps(
   padding: tuple[Pair, ...],
   dilation: Pair,
   groups: int,
-  precision: Any,
+  precision: str | None,
+) -> jax.Array:
+  """A grouped convolution, or either gradient, as JAX itself would compute it."""
+  dtype = a.dtype
+  if precision == _devices.BFLOAT16:  # XLA honours it in matrix products only.
+    a, b, precision = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), "default"
+  convolve = functools.partial(
+    jax.lax.conv_general_dilated,
+    window_strides=strides,
+    padding=padding,
+    rhs_dilation=dilation,
+    dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    feature_group_count=groups,
+    precision=precision,
+  )
+  if wanted == _trilinear.OUTPUT:
+    return convolve(a, b).astype(dtype)
+
+  def forward(unknown: jax.Array) -> jax.Array:
+    return convolve(unknown, a) if wanted == _trilinear.IMAGE else convolve(a, unknown)
+
+  backward = jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, a.dtype))
+  return backward(b)[0].astype(dtype)
+
+
+def by_taps(
+  a: jax.Array,
+  b: jax.Array,
+  *,
+  wanted: int,
+  shape: tuple[int, ...],
+  strides: Pair,
+  padding: tuple[Pair, ...],
+  dilation: Pair,
+  groups: int,
+  precision: str | None,
 ) -> jax.Array:
   """A grouped convolution, or either gradient, as a sum over the kernel's taps.
 
@@ -172,4 +155,4 @@ def _by_taps(
   return jax.lax.fori_loop(0, window[0], add_row, zeros, unroll=small)
 
 
-_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", _by_taps, cpu=None)
+_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", by_lax, by_taps)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -43,10 +43,11 @@ def load() -> str:
 
 
 def takes(a: jax.Array) -> bool:
+  """Whether the kernel is there, and serves arrays of this type."""
   return a.dtype == np.float32 and load() != PLAIN
 
 
-def corner(padding: Any) -> dict[str, np.int32]:
+def corner(padding: Sequence[tuple[int, int]]) -> dict[str, np.int32]:
   return {"top": np.int32(padding[0][0]), "left": np.int32(padding[1][0])}
 
 

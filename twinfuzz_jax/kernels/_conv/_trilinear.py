@@ -17,11 +17,6 @@ from twinfuzz_jax._runtime import _jax_internals as internals
 IMAGE, WEIGHTS, OUTPUT = range(3)
 
 
-def precision() -> str | None:
-  """The matmul precision in force, which lowering would no longer see."""
-  return internals.matmul_precision()
-
-
 def total(terms: Sequence[jax.Array], like: jax.Array) -> jax.Array:
   return functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(like)
 
@@ -29,9 +24,9 @@ def total(terms: Sequence[jax.Array], like: jax.Array) -> jax.Array:
 def define(
   primitive: internals.Primitive,
   plain: Callable[..., Any],
-  cpu: Callable[..., Any] | None,
+  cpu: Callable[..., Any],
 ) -> None:
-  """Gives a primitive its eager form and its lowerings."""
+  """Gives a primitive its eager form, and its lowerings: `plain` for accelerators."""
 
   @functools.cache
   def compiled(**params: Any) -> Callable[..., Any]:
@@ -42,9 +37,8 @@ def define(
       return compiled(**params)(*operands)
 
   primitive.def_impl(eager)
-  for platform, function in ((None, plain), ("cpu", cpu)):
-    if function:
-      internals.set_lowering(primitive, function, platform)
+  internals.set_lowering(primitive, plain, None)
+  internals.set_lowering(primitive, cpu, "cpu")
 
 
 def batch(
@@ -63,19 +57,20 @@ def batch(
 
   rows = list(zip(operands, axes, per_image, strict=True))
   if any(axis is not None and not folds for _, axis, folds in rows):
-    return jax.lax.map(lambda each: bind(*each), [leading(a, i) for a, i, _ in rows])
-  lead = leading(*rows[list(per_image).index(True)][:2]).shape[:2]
+    return jax.lax.map(lambda row: bind(*row), [leading(a, i) for a, i, _ in rows])
+  lead = next(leading(a, i) for a, i, folds in rows if folds).shape[:2]
   folded = [jax.lax.collapse(leading(a, i), 0, 2) if f else a for a, i, f in rows]
   return jax.tree.map(lambda a: a.reshape(lead + a.shape[1:]), bind(*folded))
 
 
 def primitive(
-  name: str, plain: Callable[..., jax.Array], cpu: Callable[..., jax.Array] | None
+  name: str, plain: Callable[..., jax.Array], cpu: Callable[..., jax.Array]
 ) -> internals.Primitive:
   """A primitive `(a, b, *masks, wanted, shape, **settings)`.
 
   `a` and `b` are the two of (x, w, y) that are not wanted, in that order, and
-  `shape` is the result's. Masks are per image and have no derivative.
+  `shape` is the result's. Masks are per image and have no derivative. The matmul
+  precision is one of the settings, since lowering no longer sees the one in force.
   """
   p = internals.Primitive(name)
   define(p, plain, cpu)
@@ -85,7 +80,13 @@ def primitive(
     return [role for role in range(3) if role != wanted]
 
   def transpose(
-    cotangent: Any, a: Any, b: Any, *masks: Any, wanted: int, shape: Any, **rest: Any
+    cotangent: Any,
+    a: Any,
+    b: Any,
+    *masks: Any,
+    wanted: int,
+    shape: tuple[int, ...],
+    **rest: Any,
   ) -> list[Any]:
     results: list[Any] = [None] * (2 + len(masks))
     if not isinstance(cotangent, internals.Zero):
@@ -99,11 +100,17 @@ def primitive(
     return results
 
   def batched(
-    operands: Any, axes: Any, *, wanted: int, shape: Any, **rest: Any
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    wanted: int,
+    shape: tuple[int, ...],
+    **rest: Any,
   ) -> tuple[jax.Array, int]:
-    def bind(*each: jax.Array) -> jax.Array:
-      size = shape if wanted == WEIGHTS else (len(each[wanted == IMAGE]), *shape[1:])
-      return p.bind(*each, wanted=wanted, shape=size, **rest)
+    def bind(a: jax.Array, b: jax.Array, *masks: jax.Array) -> jax.Array:
+      batch_size = len(b if wanted == IMAGE else a)
+      size = shape if wanted == WEIGHTS else (batch_size, *shape[1:])
+      return p.bind(a, b, *masks, wanted=wanted, shape=size, **rest)
 
     # The weights' gradient sums over the batch, so it cannot absorb an axis.
     roles = given(wanted) + [OUTPUT] * (len(operands) - 2)
@@ -116,7 +123,7 @@ def primitive(
     terms = [
       p.bind(*pair, *masks, **params)
       for pair in ((da, b), (a, db))
-      if not any(isinstance(each, internals.Zero) for each in pair)
+      if not any(isinstance(factor, internals.Zero) for factor in pair)
     ]
     return result, total(terms, result)
 
