@@ -151,7 +151,7 @@ def test_a_mutation_costs_six_passes(twins, sample):
   campaign = fuzzing.Campaign(
     TWINFUZZ, twins[1], sample.train, BUDGET, options, vulnerable=twins[0]
   )
-  arguments, _ = campaign._arguments(campaign._no_parents())
+  arguments, _ = campaign._devices.arguments(campaign._no_parents(), 0)
   program = _step.step.lower(*arguments).compile().as_text()
   mutations, layers = 2, 2
   assert program.count('custom_call_target="twinfuzz') == 6 * mutations * layers
@@ -338,8 +338,10 @@ def test_a_quantile_threshold_drops_its_share_of_the_candidates(twins, sample):
 
 def test_seen_images_never_pass_twice():
   images = np.random.default_rng(0).integers(0, 2, (5000, 4, 4, 1)).astype("f")
-  seen = _cases.Seen()
-  new = np.concatenate([seen.add(_cases.hashes(part)) for part in np.split(images, 10)])
+  seen = _cases.KnownImages()
+  new = np.concatenate(
+    [seen.add(_cases.image_hashes(part)) for part in np.split(images, 10)]
+  )
   firsts = np.unique(images.reshape(5000, -1), axis=0, return_index=True)[1]
   np.testing.assert_array_equal(np.flatnonzero(new), np.sort(firsts))
 

@@ -120,9 +120,12 @@ def _room_left(seed: Observation) -> jax.Array:
 def _scramble(move: threats.Parameters, key: jax.Array) -> threats.Parameters:
   leaves, structure = jax.tree.flatten(move)
   keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
-  return structure.unflatten(
-    leaf * jax.random.rademacher(leaf_key, leaf.shape, leaf.dtype)
-    for leaf, leaf_key in zip(leaves, keys, strict=True)
+  return jax.tree.unflatten(
+    structure,
+    [
+      leaf * jax.random.rademacher(leaf_key, leaf.shape, leaf.dtype)
+      for leaf, leaf_key in zip(leaves, keys, strict=True)
+    ],
   )
 
 

@@ -10,6 +10,8 @@ from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import NoGradients, Observation, PyTree
 
 _RULES = ("steepest", "raw", "rms")
+# An attribute of `ascend`'s step, so that `check_threat` need not trace it to know.
+FOLLOWS_GRADIENTS = "follows_gradients"
 
 
 def _unit_rms(gradient: PyTree) -> PyTree:
@@ -109,4 +111,5 @@ def ascend(
     moved = kernels.mutate(parent.image, move, size, parent.origin, None)
     return parent.replace(image=moved)
 
+  vars(step)[FOLLOWS_GRADIENTS] = True
   return _parts.Mutator(step, children=steps, init=init, begin=begin)

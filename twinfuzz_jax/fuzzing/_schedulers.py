@@ -45,7 +45,7 @@ class Waiting(_WaitingFields):
 
   _details: Details
 
-  def _replace(self, **changes: np.ndarray) -> Self:  # type: ignore[override]
+  def _replace(self, **changes: np.ndarray) -> Self:
     changed = super()._replace(**changes)
     vars(changed).update(vars(self))
     return changed
@@ -111,7 +111,7 @@ class Choice(_ChoiceFields):
     choice.retire, choice.state = retire, state
     return choice
 
-  def _replace(self, **changes: PyTree) -> Self:  # type: ignore[override]
+  def _replace(self, **changes: PyTree) -> Self:
     return type(self)(**self._asdict() | vars(self) | changes)
 
 

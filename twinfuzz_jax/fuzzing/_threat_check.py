@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import models, threats
-from twinfuzz_jax.fuzzing import _mutation, _observation, _parts
+from twinfuzz_jax.fuzzing import _ascent, _mutation, _observation, _parts
 
 
 def _trace(
@@ -41,6 +41,8 @@ def check_threat(
       threats.require_ball(threat, f"{name}, which is not `bounded`,")
   if mutator is None:
     return
+  if hasattr(mutator.step, _ascent.FOLLOWS_GRADIENTS):
+    threats.require_gradients(threat, name)
   try:
     _trace(mutator, threat, model)
   except _observation.NoParameters:

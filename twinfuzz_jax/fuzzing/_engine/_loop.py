@@ -94,7 +94,7 @@ class Campaign:
     self._devices = devices = _transfers.Devices(fuzzer, context, seeds, options)
     self._collector = _collector.Collector(_step.case_checks(fuzzer), seeds, options)
     self._scheduling = _scheduling.Scheduling(
-      fuzzer, options, self._queue, seeds, lambda: devices.context, self._collect
+      fuzzer, options, self._queue, seeds, lambda: devices.context
     )
     self._tally = _stats.Tally(self.stats)
     self._dry_steps = self._dry_visits = 0
@@ -173,7 +173,8 @@ class Campaign:
     while not stats.stopped_by and not len(self._ahead.seeds):
       stats.stopped_by = self._refill()
       if not stats.stopped_by:
-        self._ahead = self._parents(*self._scheduling.choose(stats.steps))
+        entries, energy = self._scheduling.choose(stats.steps, self._collect)
+        self._ahead = self._parents(entries, energy)
     return None if stats.stopped_by else self._launch()
 
   def _launch(self) -> _transfers.Running:
@@ -219,7 +220,10 @@ class Campaign:
   def _refill(self) -> str:
     """Lets seeds into the queue; returns why it stays empty, if it does."""
     stats, seeds = self.stats, self._seeds
-    wanted, began = self._scheduling.intake(stats.steps), time.perf_counter()
+    wanted, began = (
+      self._scheduling.intake(stats.steps, self._collect),
+      time.perf_counter(),
+    )
     drawn = seeds.draw(wanted, cycle=self._fuzzer.mutator is not None)
     stats.seed_seconds += time.perf_counter() - began
     stats.candidates, stats.seeds = seeds.candidates, seeds.count

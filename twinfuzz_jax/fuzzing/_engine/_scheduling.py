@@ -13,6 +13,9 @@ from twinfuzz_jax.fuzzing import _observation, _options, _parts, _schedulers
 from twinfuzz_jax.fuzzing._engine import _queue, _seeds, _step, _tables
 from twinfuzz_jax.fuzzing._observation import Context, PyTree
 
+# Counts the last step's cases, if the loop has not done so yet.
+_Collect = Callable[[], object]
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -43,30 +46,32 @@ class Scheduling:
     queue: _queue.Queue,
     seeds: _seeds.Seeds,
     context: Callable[[], Context],
-    collect: Callable[[], object],
   ) -> None:
-    """`collect` counts the last step's cases, if the loop has not done so yet."""
     self._fuzzer, self._options, self._queue, self._seeds = (
       fuzzer,
       options,
       queue,
       seeds,
     )
-    self._context, self._collect = context, collect
+    self._context = context
     self._size = options.batch_size or 1
     self._state = jax.tree.map(np.array, fuzzer.scheduler.init(seeds.capacity))
     self._scores = _tables.Scores(queue.scores.select(slice(0)), seeds.capacity)
     self._is_scored = np.zeros(seeds.capacity, bool)
 
-  def intake(self, step: int) -> int:
+  def intake(self, step: int, collect: _Collect) -> int:
     """How many seeds are to join the queue."""
-    wanted = self._fuzzer.scheduler.intake(self._waiting(step), self._size)
+    wanted = self._fuzzer.scheduler.intake(self._waiting(step, collect), self._size)
     return min(max(wanted, 0), self._queue.room)
 
-  def choose(self, step: int) -> tuple[_queue.Entries, np.ndarray | None]:
+  def choose(
+    self, step: int, collect: _Collect
+  ) -> tuple[_queue.Entries, np.ndarray | None]:
     """The next parents and their energy. There are none if seeds were only retired."""
     generator = np.random.default_rng([self._options.seed, step])
-    choice = self._fuzzer.scheduler.choose(self._waiting(step), self._size, generator)
+    choice = self._fuzzer.scheduler.choose(
+      self._waiting(step, collect), self._size, generator
+    )
     if not isinstance(choice, _schedulers.Choice):
       choice = _schedulers.Choice(*choice)
     positions, energy, leave = choice
@@ -76,7 +81,7 @@ class Scheduling:
         f"A scheduler must choose 1 to {self._size} entries, not {len(positions)}."
       )
     if choice.state is not None:
-      if jax.tree.structure(choice.state) != jax.tree.structure(self._state):
+      if len({jax.tree.structure(s) for s in (choice.state, self._state)}) > 1:
         raise _errors.InputError(
           "A scheduler must keep the structure of the state that its `init` returns."
         )
@@ -101,7 +106,7 @@ class Scheduling:
     self._seeds.retired[ids] = True
     return any_new
 
-  def _waiting(self, step: int) -> _schedulers.Waiting:
+  def _waiting(self, step: int, collect: _Collect) -> _schedulers.Waiting:
     queue, seeds, slots = self._queue, self._seeds, self._queue.order
     ids, is_seed = queue.entries.seeds[slots], queue.entries.is_seed[slots]
 
@@ -117,7 +122,7 @@ class Scheduling:
       return _tables.select(seeds.feedback_state, ids)
 
     def finds() -> tuple[np.ndarray, np.ndarray]:
-      self._collect()
+      collect()
       return seeds.cases[ids], seeds.faults[ids]
 
     ages, visits = step - queue.born[slots], queue.visits[slots]

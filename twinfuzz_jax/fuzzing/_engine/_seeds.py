@@ -68,7 +68,7 @@ class Seeds:
     # A split over row numbers picks rows by the same rule as any other.
     rows = dataclasses.replace(self.split, indices=np.arange(len(split)))
     if options.correct_only:
-      rows = rows[predictions == self.split.labels]
+      rows = rows[np.asarray(predictions == self.split.labels)]
       self.candidates = self.removed[MISCLASSIFIED] = len(split) - len(rows)
     start_rows = rows.first(options.num_seeds).indices
     self._unused = np.random.default_rng(options.seed).permutation(start_rows)

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
   """Parents, padded to the step's size."""
 
   parents: Parents
-  origins: np.ndarray  # The clean images, or their rows in `Shared.origins`.
+  origins: np.ndarray | jax.Array  # Clean images, or their rows in `Shared.origins`.
   numbers: np.ndarray  # Each one's position before padding, which decides its key.
 
 

@@ -1,7 +1,8 @@
 """Sends a step's parents to the devices, and brings back what the host needs.
 
 A CPU shares its memory with the host, so there all arrays are simply passed. With an
-accelerator, what does not change stays on it, and only finds and queued children return.
+accelerator, what does not change stays there, and only finds and queued children
+return.
 """
 
 import dataclasses
@@ -124,7 +125,7 @@ class Devices:
     return Running(parents, program(*arguments), places)
 
   def wait(self, running: Running) -> Done:
-    """Fetches a step's results. Call it before the next launch, or it waits for that."""
+    """A step's results. Call it before the next launch, which would delay it."""
     parents, outcome, places = running
     if not self._is_remote:
       outcome = jax.device_get(outcome)
