@@ -146,7 +146,7 @@ def test_the_metrics_say_when_they_cannot_judge():
 def test_a_ranking_saved_by_a_spreadsheet(tmp_path, content, outcome):
   (tmp_path / "r.csv").write_bytes(content)
   if isinstance(outcome, list):
-    assert _ranking.read(tmp_path / "r.csv", 10).tolist() == outcome
+    assert _ranking.read_ranking(tmp_path / "r.csv", 10).tolist() == outcome
   else:
     with pytest.raises(InputError, match=outcome):
-      _ranking.read(tmp_path / "r.csv", 10)
+      _ranking.read_ranking(tmp_path / "r.csv", 10)

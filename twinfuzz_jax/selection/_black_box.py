@@ -16,7 +16,7 @@ _RECORD = np.dtype([("digest", "V16"), ("answer", "<i4")])
 
 
 def _digests(images: data.Split) -> list[bytes]:
-  rows = (images.take(row).tobytes() for row in range(len(images)))
+  rows = (images.take(slice(row, row + 1)).tobytes() for row in range(len(images)))
   return [hashlib.blake2b(pixels, digest_size=16).digest() for pixels in rows]
 
 
