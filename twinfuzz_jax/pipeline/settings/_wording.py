@@ -18,6 +18,7 @@ _FLAG_OF = {
 }
 _PHRASES = {
   "the hardening recipe's `learning_rate=`": "--harden_learning_rate",
+  "`input_shape=(HEIGHT, WIDTH, CHANNELS)`": "--image_size=HEIGHTxWIDTHxCHANNELS",
   "`models.with_new_classes`": "--fine_tune",
 }
 _KEYWORD = re.compile(
