@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from twinfuzz_jax import kernels
+from twinfuzz_jax._runtime import _devices
 from twinfuzz_jax.kernels._conv import _grouped, _pooling, _trilinear
 
 
@@ -130,7 +131,7 @@ def test_only_accelerators_get_xlas_own_operations(platform, monkeypatch):
 
 def test_a_deterministic_gpu_gets_no_select_and_scatter(monkeypatch):
   monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
-  program = second_order_program("cuda", kernels.BFLOAT16)
+  program = second_order_program("cuda", _devices.BFLOAT16)
   assert "stablehlo.select_and_scatter" not in program
   lines = [line for line in program.splitlines() if "stablehlo.convolution" in line]
   assert {"bf16" in line for line in lines} == {True}

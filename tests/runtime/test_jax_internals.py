@@ -5,7 +5,9 @@ import pathlib
 import re
 
 ROOT = pathlib.Path(__file__).parents[2]
-UNSTABLE = r"\bjax(lib\b|[./](_src|core|extend|interpreters|lib)\b)|\bflax(\.\w+)*\._"
+UNSTABLE = (
+  r"\bjax(lib\b|[./](_src|core|extend|interpreters|lib)\b)|(?<!\.)\bflax(\.\w+)*\._"
+)
 
 
 def names_in(file):

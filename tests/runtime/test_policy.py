@@ -3,6 +3,8 @@
 import json
 import os
 import pathlib
+import re
+import socket
 import subprocess
 import sys
 
@@ -70,6 +72,25 @@ def test_equal_bits_on_a_gpu_are_asked_for_and_the_users_flags_stay(monkeypatch)
 def test_processes_that_see_the_same_gpus_share_them_out(views, gpus, expected):
   found = [_processes.local_device_ids(i, list(views), gpus) for i in range(len(views))]
   assert found == expected
+
+
+@pytest.mark.slow
+def test_no_process_trains_apart_from_the_others():
+  script = pathlib.Path(__file__).with_name("two_processes.py")
+  with socket.create_server(("127.0.0.1", 0)) as probe:
+    command = [sys.executable, script, f"127.0.0.1:{probe.getsockname()[1]}"]
+  both = [
+    subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"
+  ]
+  try:
+    outputs = [process.communicate(timeout=240)[0] for process in both]
+  finally:
+    for process in both:
+      process.kill()
+  assert [process.returncode for process in both] == [0, 0]
+  first, second = (re.findall(r"weights (\w+)", output) for output in outputs)
+  assert first == second
+  assert len(set(first)) == 3
 
 
 def test_progress_bars_import_no_jax_so_that_help_is_quick():

@@ -86,8 +86,8 @@ def spread(count: int, size: int, chunk_size: int) -> np.ndarray:
   devices, chunks, rows = _layout(size, chunk_size)
   places = np.arange(devices * chunks * rows).reshape(devices, chunks, rows)
   # Row by row in turns among the devices, or else chunk by chunk.
-  order = places.transpose((1, 2, 0) if _devices.policy().deals_rows else (1, 0, 2))
-  order = order.ravel()
+  axes = (1, 2, 0) if _devices.policy().deals_rows else (1, 0, 2)
+  order = places.transpose(axes).ravel()
   return np.sort(order[order < size][:count])
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, kernels, threats
+from twinfuzz_jax._runtime import _jax_internals
 from twinfuzz_jax.fuzzing import _parts
 from twinfuzz_jax.fuzzing._observation import NoGradients, Observation, PyTree
 
@@ -38,7 +39,7 @@ def direction(
     value = objective(seen.replace(parameters=parameters))
     return _parts.one_number("An objective", value)
 
-  precision = seen._context.search_precision or kernels.precision()
+  precision = seen._context.search_precision or _jax_internals.matmul_precision()
   with jax.default_matmul_precision(precision):
     gradient = threats.gradient(height, parameters)
   if rule == "steepest":

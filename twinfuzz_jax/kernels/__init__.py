@@ -4,8 +4,7 @@ Images are `[B, H, W, C]` floats in [0, 1]; every kernel but the convolutions
 also takes a single `[H, W, C]` example. Norms and means are per image.
 """
 
-from twinfuzz_jax._runtime._devices import BFLOAT16, use_all_cores
-from twinfuzz_jax._runtime._jax_internals import matmul_precision as precision
+from twinfuzz_jax._runtime._devices import use_all_cores
 from twinfuzz_jax.kernels._budget import (
   Budget,
   distance,
