@@ -157,7 +157,7 @@ def test_dlfuzzs_strategies_choose_their_kind_of_neuron(twins, sample):
     ]
   )
   assert large.sum() == 4
-  assert _neurons.incoming(model)[large > 0].min() >= np.sort(means)[-5] - 1e-7
+  assert _neurons.incoming_weights(model)[large > 0].min() >= np.sort(means)[-5] - 1e-7
   above, below = (
     np.flatnonzero((a < scaled[:32]) & (scaled[:32] < b))[:2]
     for a, b in ((0.2, 0.45), (0, 0.2))
