@@ -8,6 +8,8 @@ import tarfile
 import pytest
 from commands import results, twinfuzz
 
+from twinfuzz_jax import report
+
 ARCHIVE = pathlib.Path(__file__).parents[1] / "first_release/workdirs.tar.xz"
 SCORE = ("evaluate", "--workdir=scored", "--dataset=photos", "--attacks=bright:attack")
 TRAIN = ("train", "--workdir=trained", "--dataset=set.npz")
@@ -65,3 +67,18 @@ def test_data_is_read_as_it_was_until_a_new_directory(stored):
 def test_weights_that_changed_since_then_are_refused(stored):
   edit_the_helper()
   assert "--model names other contents" in twinfuzz(*TRAIN, code=2).err
+
+
+def test_branches_share_no_stage_once_a_helper_is_edited(stored):
+  branch = (*SCORE, "--from=scored", "--eps=0.02", "--reuse=all")
+  twinfuzz(*branch, "--workdir=all/a")
+  pathlib.Path("shades.py").write_text("LEVELS = (40, 90, 140, 190)  # Edited.\n")
+  forget_modules()
+  assert "Attacking" in twinfuzz(*branch, "--workdir=all/b").err
+
+
+def test_compare_pools_its_runs_with_todays(stored):
+  flags = (*SCORE, "--model=bright:model", "--image_size=8x8x1", "--eps=0.01")
+  twinfuzz(*flags, "--workdir=new", "--seed=1")
+  old, new = (report.Run.of(w, results(w)).config for w in ("scored", "new"))
+  assert {name for name in new if old.get(name) != new[name]} == {"seed", "dataset"}

@@ -86,6 +86,30 @@ def test_cases_under_rotation_replay_from_their_parameters(twins):
       mistake()
 
 
+def test_a_limit_counts_even_where_severity_does_not_show_it():
+  brightness.module("blind", DARKEN.replace("return share\n", "return 0 * share\n"))
+  flags = (*EVALUATE[:2], brightness.folders("abcd"), brightness.model(range(4)))
+  for limit, worst in ((0.1, 1), (0.2, 0.5)):
+    twinfuzz(*flags, f"--threats=blind:Darken={limit}", "--workdir=w")
+    assert results("w")["models"]["model"]["white_box"]["worst_case"] == worst
+
+
+def test_rows_that_were_scored_under_other_limits_say_so():
+  flags = (*EVALUATE, brightness.folders("abcd"), "--workdir=w")
+  twinfuzz(*flags, brightness.model(range(4)), "--vulnerable=levels:f")
+  said = twinfuzz(*flags, brightness.model(range(4), "other"), "--threats=linf=0.3").out
+  assert "vulnerable (Linf eps 0.01)" in said and "model (Linf eps 0.3)" in said
+
+
+@pytest.mark.parametrize(
+  ("first", "then"), [("linf", "--threats=rotation"), ("rotation", "--level=5")]
+)
+def test_another_threat_contradicts_finished_fuzzing(first, then):
+  flags = ("--fuzzer=none", "--seed_attack=none", "--num_cases=8", f"--threats={first}")
+  twinfuzz("fuzz", *SMALL, *flags, "--workdir=w")
+  assert "--threats is rotation=" in twinfuzz("harden", "--workdir=w", then, code=2).err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("threat", ["mine:Darken=0.8", "rotation"])
 def test_fuzz_harden_and_evaluate_chain_under_a_threat(threat):

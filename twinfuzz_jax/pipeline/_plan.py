@@ -1,5 +1,6 @@
 """Which stages a command needs, and whether its directory allows them."""
 
+import re
 import shlex
 from collections.abc import Collection
 
@@ -55,6 +56,8 @@ def _contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
   key = job.finished[name].key
   if name in job.planned:
     return engine.differences(key, job.planned[name].key, whole=True)
+  if re.fullmatch(r"fuzz|hardened|check\d+", name):  # Their keys omit the plain ball.
+    key = {"threats": None} | key
   return engine.differences(key, job.keys.now(key, given), whole=False)
 
 

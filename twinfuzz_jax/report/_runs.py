@@ -39,6 +39,8 @@ class Run(NamedTuple):
       keys = value.items() if isinstance(value, dict) else ()
       config |= {f"{name}.{key}": each for key, each in keys}
       config |= {} if isinstance(value, dict) or value is None else {name: value}
+    if "threats" not in config:  # It has no effect then, and release 0.1 lacks it.
+      config.pop("level", None)
     data = {"dataset": results["data"]["test_sha256"]}
     budget = {name: config[name] for name in ("eps", "norm")}
     values, terms = {"": _own_values(results)}, {"": data | budget}

@@ -73,10 +73,11 @@ def measure(results: Results) -> str:
 
 
 def row_name(results: Results, name: str) -> str:
-  """A model's name, with its suite where the models' suites differ."""
-  scored = results["models"]
-  mixed = len({entry["suite"] for entry in scored.values()}) > 1
-  return f"{name} ({scored[name]['suite']})" if mixed else name
+  """A model's name, with its suite and its threats where the models' differ."""
+  terms = {n: (e["suite"], threats(results, e)) for n, e in results["models"].items()}
+  columns = zip(terms[name], *terms.values(), strict=True)
+  mixed = [column[0] for column in columns if len(set(column)) > 1]
+  return f"{name} ({', '.join(mixed)})" if mixed else name
 
 
 def commands(results: Results) -> list[str]:

@@ -36,6 +36,7 @@ from twinfuzz_jax.store._workdir import (
   RANKING,
   REPORT,
   RESULTS,
+  UNFINISHED,
   Evaluation,
   Record,
   Workdir,

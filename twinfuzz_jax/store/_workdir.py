@@ -17,6 +17,7 @@ MANIFEST, _LOCK = "stages.json", ".lock"
 RESULTS, FLAGS, REPORT = "results.json", "flags.cfg", "report.html"
 CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
 RANKING = "ranking.csv"
+UNFINISHED = "stages/unfinished"  # Checkpoints of the stages that were interrupted.
 # No stage reads these, so users may save them again or delete them.
 _FOR_PEOPLE = (FAULTS, PICTURES, RANKING)
 

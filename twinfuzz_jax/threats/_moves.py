@@ -82,7 +82,9 @@ def limit_of(threat: Threat, image_shape: Sequence[int]) -> float:
   """The greatest severity that the threat allows."""
   if is_ball(threat):
     return float(threat.eps)
-  limit = float(_greatest_severity(threat, jnp.full(tuple(image_shape), 0.5)))
+  # Noise, since a blur or a loss of contrast would leave a flat image as it is.
+  origin = jax.random.uniform(jax.random.key(0), tuple(image_shape))
+  limit = float(_greatest_severity(threat, origin))
   return float(f"{limit:.6g}")  # Without float32's last digits.
 
 

@@ -39,10 +39,19 @@ class Fingerprints:
   def _as_recorded(self, today: str, then: Callable[[], str]) -> str:
     if self._aliases is None:
       return today
-    # A recorded value that stands for another fingerprint is of code since edited.
-    if today not in self._aliases and (old := then()) not in self._aliases.values():
-      self._aliases[today] = old
+    if today not in self._aliases:
+      old = then()
+      # A recorded value that stands for another fingerprint is of code since edited.
+      if self._may_hold(old) and old not in self._aliases.values():
+        self._aliases[today] = old
     return self._aliases.get(today, today)
+
+  def _may_hold(self, fingerprint: str) -> bool:
+    """Whether a finished stage has this fingerprint, or a checkpoint could have it."""
+    earlier = self._earlier
+    records = {name: (r.key, r.result) for name, r in earlier.stages.items()}
+    checkpoints = earlier.path.glob(f"{store.UNFINISHED}/*/*")
+    return fingerprint in str(records) or (earlier.first_release and any(checkpoints))
 
   def plugin(self, name: str) -> str:
     if not _plugins.is_reference(name):

@@ -15,7 +15,6 @@ from twinfuzz_jax.pipeline.settings import FLAGS, Settings, where
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
-UNFINISHED = "stages/unfinished"
 # A saved model lists the data that it was trained on. These suffixes say that it saw
 # all of a set, or all but the test images with the hash that follows.
 ENTIRE, WITHOUT = ":entire", ":without:"
@@ -76,7 +75,7 @@ class Job:
     self.finished = dict(workdir.stages)
     self.planned: dict[str, Stage] = {}
     self.split: str | None = None
-    self.unfinished = self.path(UNFINISHED)
+    self.unfinished = self.path(store.UNFINISHED)
     self.candidates: dict[str, fuzzing.CandidateCache] | None = None
     self._models: dict[str, models.Classifier] = {}
 

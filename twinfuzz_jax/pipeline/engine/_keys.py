@@ -1,13 +1,13 @@
 """A stage's key: what it remembers of each flag, and how a command contradicts that."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from twinfuzz_jax import models, store, threats, training
+from twinfuzz_jax import _plugins, models, store, threats, training
 from twinfuzz_jax.pipeline.engine._fingerprints import Fingerprints, hashed
 from twinfuzz_jax.pipeline.inputs import Inputs, Methods
-from twinfuzz_jax.pipeline.settings import FLAGS, InKey, show, where
+from twinfuzz_jax.pipeline.settings import FLAGS, InKey, name_and_limit, show, where
 
 # By flag: its value with any default worked out, or a fingerprint of what it names.
 Key = dict[str, Any]
@@ -76,10 +76,15 @@ class Keys:
     first, *others = found.values()
     if not others and threats.is_ball(first) and first == self._methods.budget:
       return None
-    return [
-      f"{self._prints.plugin(name)}={threats.limit_of(threat, shape)}"
+    typed = dict(map(name_and_limit, self._methods.settings.threats or ()))
+    # A plug-in's argument need not show in its severity, so it counts as it was typed.
+    limits = {
+      name: typed[name]
+      if _plugins.is_reference(name)
+      else threats.limit_of(threat, shape)
       for name, threat in found.items()
-    ]
+    }
+    return [f"{self._prints.plugin(name)}={limit}" for name, limit in limits.items()]
 
   def of(self, *flags: str, **own: Any) -> Key:
     """The key of a stage that reads these flags, with entries of its own."""
@@ -87,9 +92,10 @@ class Keys:
     key = {n: self[n] for n in names if self[n] or n not in _OMITTED_IF_UNSET}
     return key | json.loads(json.dumps(own, default=repr))
 
-  def now(self, key: Key, given: Iterable[str]) -> Key:
+  def now(self, key: Key, given: Collection[str]) -> Key:
     """Today's values of those flags of `key` that were given, or name files."""
-    return {name: self[name] for name in {*key, *_SHAPING} & {*given, *_FILES}}
+    names = {*given, *(FLAGS[flag].part_of for flag in given), *_FILES}
+    return {name: self[name] for name in (*key, *_SHAPING) if name in names}
 
 
 def differences(before: Key, now: Key, *, whole: bool) -> list[str]:

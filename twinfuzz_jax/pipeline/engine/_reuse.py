@@ -15,6 +15,13 @@ def _opened(folder: pathlib.Path, version: tuple[int, int]) -> store.Workdir:
     return store.Workdir(folder)
 
 
+def _mean_the_same(ours: store.Workdir, theirs: store.Workdir) -> bool:
+  """Whether each fingerprint of release 0.1 stands for the same code in both."""
+  meanings = {old: today for today, old in (ours.aliases or {}).items()}
+  pairs = (theirs.aliases or {}).items()
+  return all(meanings.get(old, today) == today for today, old in pairs)
+
+
 def maker(folder: str, workdir: store.Workdir, stage: Stage) -> store.Workdir | None:
   """A directory under --reuse where this release made the stage from these inputs."""
   ours, root = workdir.stages, pathlib.Path(folder)
@@ -29,6 +36,7 @@ def maker(folder: str, workdir: store.Workdir, stage: Stage) -> store.Workdir | 
         and (record.key, record.after) == (stage.key, after)
         and record.versions.get("source") == _sources.of_this_package()
         and all(other.stages[name].same_as(ours[name]) for name in after)
+        and _mean_the_same(workdir, other)
         and not other.altered(stage.name)
       ):
         return other

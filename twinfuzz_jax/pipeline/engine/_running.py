@@ -14,7 +14,7 @@ from twinfuzz_jax._runtime import _resume
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline.engine import _checkpoints, _curves, _reuse
 from twinfuzz_jax.pipeline.engine._fingerprints import hashed
-from twinfuzz_jax.pipeline.engine._job import UNFINISHED, Job, Stage
+from twinfuzz_jax.pipeline.engine._job import Job, Stage
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "dm-pix", "numpy")
 
@@ -59,7 +59,7 @@ def run_stage(job: Job, stage: Stage) -> None:
   after = [name for name in stage.after if name in workdir.stages]
   # A checkpoint serves only the same stage, with the same key and the same inputs.
   identity = hashed([stage.key, [workdir.stages[name].digests for name in after]])
-  attempts = job.path(UNFINISHED) / hashed(stage.name)["sha256"]
+  attempts = job.path(store.UNFINISHED) / hashed(stage.name)["sha256"]
   view = job.as_seen_by(stage, attempts / identity["sha256"])
   curves = _curves.written_to(job.path(_curves.FOLDER) / stage.name)
   with (

@@ -101,6 +101,8 @@ def _find(job: Job, subject: str, twin: str, number: int) -> dict[str, Any]:
   """Runs a round's campaign into its file of cases; returns its statistics."""
   methods, (split, starts) = job.methods, _starting_images(job)
   seed = repair.seed_of_round(job.settings.seed, number)
+  if job.workdir.first_release:  # Its checkpoints were made with these seeds.
+    seed = job.settings.seed + number - 1
   campaign = fuzzing.Campaign(
     methods.fuzzer,
     job.model(subject),

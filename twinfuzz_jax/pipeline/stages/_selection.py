@@ -49,7 +49,7 @@ def key(job: Job) -> Key:
     job.fingerprints.plugin(s.select),
     job.fingerprints.keywords(s.method_args),
   )
-  read = ("select_size", *(("eps", "norm") if s.select_size else ()))
+  read = ("select_size", *(("eps", "norm") if s.select_size is not None else ()))
   own = {"select": method, "selector's args": settings}
   return own | {name: job.keys[name] for name in read}
 
