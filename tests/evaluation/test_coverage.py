@@ -16,7 +16,7 @@ EVERY = [Criterion(name) for name in ("nc", "kmnc", "nbc", "snac", "tknc")]
   ("name", "count"), {"lenet1": 52, "lenet4": 148, "lenet5": 268}.items()
 )
 def test_neuron_counts_are_the_published_ones(name, count):
-  assert sum(_neurons.widths(models.create(name, (28, 28, 1), 10))) == count
+  assert sum(_neurons.neuron_widths(models.create(name, (28, 28, 1), 10))) == count
 
 
 def test_the_two_scalings_differ_and_a_constant_layer_is_zero():
