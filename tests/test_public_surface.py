@@ -33,7 +33,7 @@ def shown(default):
 
 def members(cls):
   fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-  names = {*vars(cls), *(field.name for field in fields)}
+  names = {*vars(cls), *getattr(cls, "_fields", ()), *(field.name for field in fields)}
   for name in sorted(n for n in names if n[0] != "_" or n in ("__call__", "__iter__")):
     value = getattr(cls, name, None)
     is_field = name in {field.name for field in fields}
