@@ -24,6 +24,7 @@ _TINY_GAN = {"gan_width": 2, "gan_steps": 2, "min_similarity": 0, "features": "l
 BRIEF_FUZZERS = {
   "twinfuzz": {},
   "robot": {},
+  "hunt": {},
   "cagfuzz": _TINY_GAN | {"children": 3, "top": 2, "noise": 0.2},
   "deepxplore": {"peers": ["lenet1", "lenet1"], "peer_epochs": 1},
   "dlfuzz": {"strategies": _dlfuzz.STRATEGIES, "steps": 2},

@@ -1,11 +1,12 @@
-"""All seven fuzzers and the noise control, at equal time and at equal mutations.
+"""All eight fuzzers and the noise control, at equal time and at equal mutations.
 
-python -m experiments.benchmarks.compare_fuzzers runs/harden_fashion_mnist-0
+python -m experiments.benchmarks.compare_fuzzers runs/default_run-0
 
-It takes a work directory of `twinfuzz harden` on Fashion-MNIST, and fuzzes its plain
-and its hardened model from clean training images at eps 0.1. TwinFuzz and its control
-pair the plain model with the resistant twin, and the hardened with the plain one.
-Prepared models are kept in that directory's `prepared/`.
+It takes the work directory of a default `twinfuzz run`, and fuzzes its plain and its
+hardened model from clean training images of the full Fashion-MNIST, at eps 0.1.
+TwinFuzz and its control pair the plain model with the resistant twin, and the hardened
+with the plain one. Prepared models are kept in that directory's `prepared/`. FGSM and
+PGD-20 attack one image after another, as baselines.
 """
 
 import argparse
@@ -16,13 +17,24 @@ import resource
 import numpy as np
 
 from experiments import RESULTS
-from twinfuzz_jax import data, evaluation, fuzzers, fuzzing, kernels, models, store
+from experiments.benchmarks import hunt
+from twinfuzz_jax import (
+  attacks,
+  data,
+  evaluation,
+  fuzzers,
+  fuzzing,
+  kernels,
+  models,
+  store,
+)
 from twinfuzz_jax.pipeline import engine
 from twinfuzz_jax.report import _plots
 
-NAMES = "twinfuzz noise robot cagfuzz deepxplore dlfuzz adapt deephunter".split()  # noqa: SIM905
+NAMES = ["hunt", "twinfuzz", "noise", "robot", "cagfuzz", "deepxplore", "dlfuzz"]
+NAMES += ["adapt", "deephunter"]
 CRITERIA = [evaluation.Criterion(n) for n in ("nc", "kmnc", "nbc", "snac", "tknc")]
-SECONDS, MUTATIONS = 10, 10_000
+SECONDS, MUTATIONS = 5, 10_000
 BUDGET = kernels.Budget(0.1)
 
 
@@ -68,7 +80,10 @@ def show(found: dict) -> None:
         name: np.transpose([(0, 0, 0), *run[f"equal_{limit}"]["timeline"]])[[axis, 2]]
         for name, run in found[subject].items()
       }
-      plot = _plots.lines(series, label, f"origins broken, {subject} model")
+      if limit == "time":
+        baselines = found["baselines"][subject].items()
+        series |= {name: np.transpose([(0, 0), *line]) for name, line in baselines}
+      plot = _plots.lines(series, label, f"images broken, {subject} model")
       (RESULTS / f"fuzzers_{subject}_{limit}.svg").write_text(_plots.standalone(plot))
 
 
@@ -93,6 +108,10 @@ def main() -> None:
   for subject, (stored, model, twin) in subjects.items():
     ranges = evaluation.neuron_ranges(model, train)
     found.setdefault(subject, {})
+    found.setdefault("baselines", {})[subject] = {
+      attack.name: hunt.one_by_one(attack, model, train, BUDGET, SECONDS)[0]
+      for attack in (attacks.fgsm(), attacks.pgd())
+    }
     for name, fuzzer in made.items():
       extras = {"prepared": prepared(name, stored, workdir, train)}
       inputs = (

@@ -28,6 +28,7 @@ from experiments.benchmarks import torch_models, torch_peer
 from twinfuzz_jax import cli, data, evaluation, kernels, models, training
 
 SECONDS = 3
+JOBS = "fuzzing,compile,bim_seeds,few_seeds,training,standard"
 # The twins' training, and the seeds. ResNet-20's speed does not depend on its accuracy.
 FLAGS = {
   "lenet5": ["--dataset=sample", "--num_seeds=8192"],
@@ -36,6 +37,8 @@ FLAGS = {
     *("--epochs=1", "--num_seeds=256"),
   ],
 }
+# TwinFuzz's default seeds; and as few as it gets from twins that agree on 1% of them.
+BIM_SEEDS = {"bim_seeds": [], "few_seeds": ["--num_seeds=1400"]}
 PEER_SIZES = {"lenet5": (64, 128, 256, 512, 1024), "resnet20": (4, 8, 16, 32, 64)}
 Rate = Callable[[], float]
 
@@ -63,17 +66,18 @@ class Bench:
     folder = self.folder.with_name(twin)
     return torch_models.build(torch_models.weights(folder, self.device))
 
-  def our_fuzzing(self) -> float:
+  def our_fuzzing(self, *seeds: str) -> float:
     workdir = self.root / str(len(self.runs))
-    flags = [f"--from={self.root}/twins", f"--workdir={workdir}", FLAGS[self.name][-1]]
-    flags += ["--seed_attack=none", f"--bfloat16={self.bfloat16}"]
-    self.twinfuzz("fuzz", *flags, f"--max_seconds={SECONDS}")
+    flags = [f"--from={self.root}/twins", f"--workdir={workdir}", *seeds]
+    self.twinfuzz(
+      "fuzz", *flags, f"--bfloat16={self.bfloat16}", f"--max_seconds={SECONDS}"
+    )
     self.runs.append(
       stats := json.loads((workdir / "results.json").read_text())["fuzz"]
     )
     return stats["mutations"] / stats["seconds"]
 
-  def fuzzing(self, with_compile: bool) -> dict[str, Rate]:
+  def fuzzing(self, with_compile: bool, *seeds: str) -> dict[str, Rate]:
     twins, batch = (
       (self.peer("vulnerable"), self.peer("resistant")),
       (self.images, self.labels),
@@ -88,7 +92,7 @@ class Bench:
       runs["torch.compile"] = torch_peer.compiled(
         *twins, x, x.clone(), self.labels[:size]
       )
-    return {"ours": self.our_fuzzing} | {
+    return {"ours": functools.partial(self.our_fuzzing, *seeds)} | {
       name: functools.partial(torch_peer.rate, run, *batch, size, SECONDS)
       for name, run in runs.items()
     }
@@ -161,7 +165,7 @@ def in_pairs(sides: dict[str, Rate], pairs: int) -> dict:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("--model", choices=FLAGS, default="lenet5")
-  parser.add_argument("--jobs", default="fuzzing,compile,training,standard")
+  parser.add_argument("--jobs", default=JOBS)
   parser.add_argument("--pairs", type=int, default=5)
   parser.add_argument("--bfloat16", action="store_true")
   arguments = parser.parse_args()
@@ -174,12 +178,18 @@ def main() -> None:
   with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(arguments.model, pathlib.Path(scratch), arguments.bfloat16)
     if "fuzzing" in jobs:
-      found["fuzzing"] = in_pairs(bench.fuzzing("compile" in jobs), arguments.pairs) | {
+      seeds = (FLAGS[arguments.model][-1], "--seed_attack=none")
+      sides = bench.fuzzing("compile" in jobs, *seeds)
+      found["fuzzing"] = in_pairs(sides, arguments.pairs) | {
         "arithmetic_limit": bench.limit(),
         "host_share": statistics.median(
           1 - each["waiting_seconds"] / each["seconds"] for each in bench.runs
         ),
       }
+    for job, seeds in BIM_SEEDS.items():
+      if job in jobs:
+        found[job] = in_pairs(bench.fuzzing(False, *seeds), arguments.pairs)
+        found[job]["seeds"] = bench.runs[-1]["seeds"]
     for job in ("training", "standard"):
       if job in jobs:
         found[job] = in_pairs(getattr(bench, job)(), arguments.pairs)

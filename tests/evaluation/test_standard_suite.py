@@ -6,27 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from linear import DUAL, boundary_distances, dividing_budget, linear
 
-from twinfuzz_jax import InputError, attacks, data, evaluation, kernels, models
+from twinfuzz_jax import InputError, attacks, evaluation, kernels, models
 from twinfuzz_jax.attacks import _apgd, _jsma, _square
-
-SHAPE = (6, 6, 1)
-
-
-def linear(classes, count=64):
-  """A model, its weights, and mid-grey images under their predicted labels."""
-  rng = np.random.default_rng(classes)
-  weights = rng.normal(size=(36, classes)).astype(np.float32)
-  images = rng.uniform(0.4, 0.6, (count, *SHAPE)).astype(np.float32)
-  model = models.wrap(lambda x: (x.reshape(len(x), -1) - 0.5) @ weights, SHAPE)
-  return model, weights, data.from_arrays(images, np.asarray(model(images)).argmax(1))
-
-
-def boundary_distances(weights, split, dual):
-  logits = (split.images.reshape(len(split), -1) - 0.5) @ weights
-  gaps = logits.max(1, keepdims=True) - logits
-  normals = np.linalg.norm(weights.T[split.labels, None] - weights.T, dual, axis=-1)
-  return np.where(normals > 0, gaps / np.maximum(normals, 1e-9), np.inf).min(1)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +24,8 @@ def boundary_distances(weights, split, dual):
 )
 def test_the_suite_breaks_exactly_what_a_linear_model_allows(classes, norm):
   model, weights, split = linear(classes)
-  distances = boundary_distances(weights, split, {"linf": 1, "l2": 2}[norm])
-  ordered = np.sort(distances)[16:48]
-  widest = np.diff(ordered).argmax()
-  budget = kernels.Budget(float(ordered[widest : widest + 2].mean()), norm)
+  distances = boundary_distances(weights, split, DUAL[norm])
+  budget = dividing_budget(distances, norm)
   scores = evaluation.evaluate(model, split, budget, suite=evaluation.standard())
   np.testing.assert_array_equal(scores.standing, distances > budget.eps)
   for before, after in itertools.pairwise(scores.withstood.values()):
@@ -90,7 +71,8 @@ def test_an_image_ignores_its_chunk(attack):
 
 
 @pytest.mark.slow
-def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample):
+@pytest.mark.parametrize("suite", [evaluation.standard, evaluation.adaptive])
+def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample, suite):
   def masked(images):
     """The plain model's values, with a gradient that says nothing."""
     hidden = jax.lax.stop_gradient(images)
@@ -100,9 +82,7 @@ def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample):
   quick = evaluation.evaluate(model, sample.test[:24], budget)
   assert quick.white_box.value > 0.5
   assert not quick.warnings
-  full = evaluation.evaluate(
-    model, sample.test[:24], budget, suite=evaluation.standard()
-  )
+  full = evaluation.evaluate(model, sample.test[:24], budget, suite=suite())
   assert full.white_box.value < 0.2
   assert "masked gradients" in full.warnings[0]
 

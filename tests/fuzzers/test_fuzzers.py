@@ -1,4 +1,4 @@
-"""The seven fuzzers: their shared contract, and each method's own checks."""
+"""The eight fuzzers: their shared contract, and each method's own checks."""
 
 import dataclasses
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from twinfuzz_jax import InputError, data, fuzzing, kernels, models
+from twinfuzz_jax import InputError, attacks, data, fuzzing, kernels, models
 from twinfuzz_jax.fuzzing._engine import _scheduling
 
 # Seed images are flat, and the model is wrong once one is brighter than 0.5.
@@ -150,3 +150,53 @@ def test_a_choice_still_unpacks_into_three():
 def test_mistakes_are_named(choice, message):
   with pytest.raises(InputError, match=message):
     campaign(choose=lambda *_: choice)._next()
+
+
+def test_few_seeds_fill_later_steps_only_if_they_may_repeat():
+  def sizes(repeats):
+    options = fuzzing.Options(max_mutations=33, batch_size=8, chunk_size=2, num_seeds=3)
+    scheduler = fuzzing.Scheduler(repeats=repeats)
+    fuzzer = BASE.replace(scheduler=scheduler, feedback=None)
+    run = fuzzing.Campaign(fuzzer, MODEL, SPLIT, kernels.Budget(1.0), options)
+    return [len(cases) for cases in run][1:]
+
+  assert sizes(True) == [9, 24]
+  assert sizes(False) == [9, 9, 9, 6]
+
+
+def test_a_scheduler_admits_seeds_by_what_screening_found():
+  def admit(roster, room):
+    if roster.unscreened:
+      return fuzzing.Admission(screen=1)
+    brightest = np.flatnonzero(roster.idle & (roster.seed_state > 0.32))
+    return fuzzing.Admission(brightest[:room], retire=np.flatnonzero(roster.faults))
+
+  run = campaign(mutations=None, admit=admit)
+  found = joined(run)
+  assert set(found["origins"]) == set(np.flatnonzero(LEVELS > 0.32))
+  assert (run.stats.stopped_by, run.stats.origins_broken) == ("exhausted", 3)
+
+
+def test_admit_must_return_an_admission_of_real_seeds():
+  with pytest.raises(InputError, match=r"must return a fuzzing\.Admission"):
+    list(campaign(admit=lambda roster, room: [0]))
+  with pytest.raises(InputError, match="`seeds=` takes the numbers of seeds"):
+    list(campaign(admit=lambda roster, room: fuzzing.Admission([0])))
+
+
+def test_fresh_candidates_come_from_the_images_that_gave_no_seed():
+  def shift(classifier, image, label, budget, key):
+    return image + jax.random.uniform(key, maxval=0.5)
+
+  fuzzer = BASE.replace(
+    seed_filters=[fuzzing.Filter("bright", lambda seed: seed.image.mean() > 0.42)],
+    feedback=None,
+  )
+  stale, fresh = (
+    campaign(fuzzer.replace(fresh_attack=attack), mutations=300)
+    for attack in (None, attacks.Attack("shift", shift))
+  )
+  assert set(joined(stale)["origins"]) == {7}
+  assert stale.stats.stalled_after is not None
+  assert set(joined(fresh)["origins"]) == set(range(8))
+  assert fresh.stats.seeds == 8 < fresh.stats.candidates

@@ -208,11 +208,21 @@ def map_blocks(
   shapes = _map_block.eval_shape(*first[0])
   results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), shapes)
   done, results = slot.restore((0, results))
+
+  def launch(start: int) -> tuple[PyTree, np.ndarray]:
+    inputs, places = arguments(start) if start else first
+    return _map_block(*inputs), places
+
+  ahead = None
   with _progress.bar(description, count, "images") as bar:
     bar.update(int(done))
     for start in range(int(done), count, size):
-      inputs, places = arguments(start) if start else first
-      found, done = jax.device_get(_map_block(*inputs)), start + len(places)
+      running, places = ahead or launch(start)
+      # The devices go on while the host takes this block in. Not so in a loop that is
+      # saved: its blocks are long, and a signal to stop would wait for two.
+      is_last = start + size >= count
+      ahead = launch(start + size) if slot is _UNSAVED and not is_last else None
+      found, done = jax.device_get(running), start + len(places)
       for to, new in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
         to[start:done] = new[places]
       bar.update(len(places))

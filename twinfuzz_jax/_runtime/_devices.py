@@ -35,7 +35,7 @@ _DETERMINISTIC_GPU = {
 
 
 class AttackWork(NamedTuple):
-  """The multiply-adds that scoring a model may take by default."""
+  """The multiply-adds that scoring a model may take by default, on each device."""
 
   per_pass: float  # For one pass over all the attacked images.
   total: float  # For all passes of all attacks.
@@ -89,6 +89,12 @@ class Policy:
     devices = 1 if self.kind == "cpu" else jax.device_count()
     return max(int(each * devices), 1)
 
+  def attacked_images(self, multiply_adds: int, passes: int) -> float:
+    """How many images a score can afford, if its attacks take so many passes each."""
+    work = self.attack_multiply_adds
+    each = min(work.per_pass, work.total / max(passes, 1)) / max(multiply_adds, 1)
+    return each * jax.device_count()
+
   def steps_per_call(self, multiply_adds: int, pixels: int) -> int:
     """How many training steps one call takes, given the cost and size of a batch."""
     by_work = self.multiply_adds_per_call / max(multiply_adds, 1)
@@ -122,7 +128,7 @@ class Policy:
 _CPU = Policy(
   kind="cpu",
   multiply_adds_per_call=2e9,
-  attack_multiply_adds=AttackWork(2e10, 1e13),
+  attack_multiply_adds=AttackWork(2e10, 5e12),
   long_attack_chunk=32,
   deals_rows=False,
   gradient_precision=None,

@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, data, kernels, models, threats
 from twinfuzz_jax._runtime import _chunks, _devices, _progress, _resume
+from twinfuzz_jax.attacks import _rounds
 from twinfuzz_jax.attacks._attack import Attack, check_threat
 
 # An attack with more passes gets small chunks, since a chunk runs until its slowest
@@ -54,7 +55,8 @@ class _Setup(NamedTuple):
   seed: np.uint32
 
 
-_Row = tuple[jax.Array, jax.Array, jax.Array]  # An image, its label and its id.
+# An image, its label, its id, and the change that an attack in rounds has proposed.
+_Row = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
 class _Judged(NamedTuple):
@@ -103,9 +105,10 @@ def _attack_one(setup: _Setup, row: _Row) -> _Judged:
 
 def _attack_and_judge(setup: _Setup, row: _Row) -> _Judged:
   attack, classifier, threat, radius, seed = setup
-  image, label, image_id = row
+  image, label, image_id, proposed = row
   key = jax.random.fold_in(jax.random.key(seed), image_id)
-  proposed = attack.perturb(classifier, image, label, threat, key)
+  if proposed is None:
+    proposed = attack.perturb(classifier, image, label, threat, key)
   unchanged = threats.identity(threat, key, image)
   _check_shapes(setup, proposed, unchanged)
   bound = kernels.Budget(radius, threat.norm) if threats.is_ball(threat) else threat
@@ -200,6 +203,14 @@ def _clipping_warnings(
   ]
 
 
+def _chunk_size(attack: Attack, classifier: models.Classifier) -> int:
+  small = _devices.policy().long_attack_chunk
+  if isinstance(attack, _rounds.InRounds):  # Its last rounds have few images to share.
+    return min(classifier.chunk_size, small // 2)
+  is_long = attack.passes > _LONG_ATTACK_PASSES
+  return min(classifier.chunk_size, small) if is_long else classifier.chunk_size
+
+
 def run_with_warnings(
   attack: Attack,
   classifier: models.Classifier,
@@ -211,8 +222,12 @@ def run_with_warnings(
   ids: np.ndarray | None = None,
   project: bool = True,
   chunk_size: int | None,
+  starts: np.ndarray | None = None,
 ) -> tuple[Result, list[str]]:
-  """As `run`, but returns its warnings, for a caller that keeps them."""
+  """As `run`, but returns its warnings, for a caller that keeps them.
+
+  An attack in rounds goes on from `starts`: where an earlier attack ended.
+  """
   split = data.from_arrays(images, labels)
   labels = split.require_labels()
   check_inputs(classifier, split.image_shape, labels)
@@ -223,10 +238,18 @@ def run_with_warnings(
   # With no budget at all, even a minimal attack may not move.
   if threats.is_ball(budget) and (project or not attack.minimal or not budget.eps):
     radius = float(budget.eps)
-  if chunk_size is None:
-    chunk_size = classifier.chunk_size
-    if attack.passes > _LONG_ATTACK_PASSES:
-      chunk_size = min(chunk_size, _devices.policy().long_attack_chunk)
+  chunk_size = _chunk_size(attack, classifier) if chunk_size is None else chunk_size
+  proposed = None
+  if isinstance(attack, _rounds.InRounds) and threats.is_ball(budget):
+    inputs = (attack, classifier, split, budget)
+    proposed = _rounds.propose(
+      *inputs, seed=seed, ids=ids, starts=starts, chunk_size=chunk_size
+    )
+
+  def rows(part: slice) -> tuple[np.ndarray | None, ...]:
+    made = None if proposed is None else proposed[part]
+    return split.take(part), labels[part], ids[part], made
+
   setup = _Setup(attack, classifier, budget, radius, np.uint32(seed))
   identity = [
     attack.name,
@@ -240,13 +263,7 @@ def run_with_warnings(
     identity.append(str(jax.tree.structure(budget)))
   with _resume.loop(identity) as slot:
     *fields, clipped, parameters = _chunks.map_blocks(
-      _attack_one,
-      setup,
-      lambda part: (split.take(part), labels[part], ids[part]),
-      len(split),
-      chunk_size,
-      attack.name,
-      slot,
+      _attack_one, setup, rows, len(split), chunk_size, attack.name, slot
     )
   warnings = _clipping_warnings(attack, budget, clipped)
   if threats.is_ball(budget):

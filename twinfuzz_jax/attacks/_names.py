@@ -14,6 +14,7 @@ from twinfuzz_jax.attacks import (
   _deepfool,
   _gradient,
   _jsma,
+  _nearest,
   _search,
   _square,
 )
@@ -30,6 +31,7 @@ _FACTORIES: dict[str, Callable[..., _attack.Attack]] = {
   "square": _square.square,
   "cw": _carlini_wagner.cw,
   "jsma": _jsma.jsma,
+  "nearest": _nearest.nearest,
   "search": _search.search,
 }
 ATTACKS = _plugins.Registry[_attack.Attack]("attack", _attack.Attack, _FACTORIES)

@@ -10,6 +10,7 @@ import numpy as np
 from twinfuzz_jax import _errors, kernels, models
 from twinfuzz_jax.attacks import _attack
 
+SHARE = 0.8  # Of the image, for the first window.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
@@ -56,7 +57,7 @@ def _unit(offsets: jax.Array) -> jax.Array:
   return offsets / jnp.sqrt(jnp.square(offsets).sum((0, 1)) + 1e-24)
 
 
-def _start(key: jax.Array, shape: tuple[int, ...], norm: str) -> jax.Array:
+def _first_offset(key: jax.Array, shape: tuple[int, ...], norm: str) -> jax.Array:
   """An offset of unit length: vertical stripes, or under L2 a grid of patches."""
   if norm == "linf":
     return jnp.broadcast_to(jax.random.rademacher(key, shape[1:], float), shape)
@@ -68,7 +69,17 @@ def _start(key: jax.Array, shape: tuple[int, ...], norm: str) -> jax.Array:
   return kernels.steepest(patches * signs[..., 1:], "l2")
 
 
-def _propose(
+def start(key: jax.Array, image: jax.Array, budget: kernels.Budget) -> jax.Array:
+  offset = _first_offset(key, image.shape, budget.norm)
+  return kernels.mutate(image, offset, budget.eps, image, budget)
+
+
+def draws(key: jax.Array, queries: int, shape: tuple[int, ...], norm: str) -> jax.Array:
+  """The random numbers of so many proposals, a row each."""
+  return jax.random.uniform(key, (queries, shape[2] + (2 if norm == "linf" else 5)))
+
+
+def propose(
   x: jax.Array,
   image: jax.Array,
   side: jax.Array,
@@ -92,7 +103,7 @@ def _propose(
 
 
 @functools.cache
-def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
+def square(*, queries: int = 5000, share: float = SHARE) -> _attack.Attack:
   """Changes one random window at a time, and keeps what narrows the margin.
 
   Andriushchenko et al., "Square Attack: A Query-Efficient Black-Box Adversarial Attack
@@ -116,8 +127,7 @@ def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
     key: jax.Array,
   ) -> jax.Array:
     start_key, key = jax.random.split(key)
-    count = image.shape[2] + (2 if budget.norm == "linf" else 5)
-    draws = jax.random.uniform(key, (queries, count))
+    drawn = draws(key, queries, image.shape, budget.norm)
     side = jnp.asarray(sides(queries, share, image.shape))
 
     def keep_better(s: _State, new: jax.Array) -> _State:
@@ -132,11 +142,10 @@ def square(*, queries: int = 5000, share: float = 0.8) -> _attack.Attack:
       )
 
     def step(s: _State) -> _State:
-      new = _propose(s.image, image, side[s.query], draws[s.query], budget)
+      new = propose(s.image, image, side[s.query], drawn[s.query], budget)
       return keep_better(s, new)
 
-    offset = _start(start_key, image.shape, budget.norm)
-    first = kernels.mutate(image, offset, budget.eps, image, budget)
+    first = start(start_key, image, budget)
     before = _State(jnp.int32(-1), image, jnp.array(-jnp.inf), jnp.bool(False))
     return _attack.repeat(
       step, keep_better(before, first), lambda s: s.query < queries, lambda s: s.broken

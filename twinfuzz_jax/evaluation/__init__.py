@@ -7,11 +7,12 @@ from twinfuzz_jax.evaluation._coverage import (
   coverage_blocks,
   neuron_ranges,
 )
-from twinfuzz_jax.evaluation._curves import accuracy_by_eps, accuracy_by_level
+from twinfuzz_jax.evaluation._curves import accuracy_by_level, breaking_eps
 from twinfuzz_jax.evaluation._scores import (
   Scores,
   Suite,
   TransferSet,
+  adaptive,
   default_attack_size,
   default_suite,
   evaluate,
@@ -28,6 +29,8 @@ __all__ = [
   "Scores",
   "Suite",
   "TransferSet",
+  "adaptive",
+  "breaking_eps",
   "coverage",
   "evaluate",
   "freeze",

@@ -1,7 +1,5 @@
 """Accuracy as a change grows stronger."""
 
-from collections.abc import Sequence
-
 import jax
 import numpy as np
 
@@ -10,25 +8,32 @@ from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.evaluation import _accuracy
 
 
-def accuracy_by_eps(
+def breaking_eps(
   classifier: models.Classifier,
   test: data.Split,
-  budgets: Sequence[kernels.Budget],
+  norm: str = "linf",
   *,
-  seed: int = 0,
   chunk_size: int | None = None,
 ) -> np.ndarray:
-  """`[len(budgets), N]`: which images withstand PGD-20 at each growing budget."""
-  labels = test.require_labels()
-  unbroken = _accuracy.predict(classifier, test, chunk_size=chunk_size) == labels
-  curve = []
-  for budget in budgets:
-    if budget.eps and len(rows := np.flatnonzero(unbroken)):
-      inputs = (attacks.pgd(), classifier, test.take(rows), labels[rows], budget)
-      result = attacks.run(*inputs, seed=seed, ids=rows, chunk_size=chunk_size)
-      unbroken[rows] = ~result.success
-    curve.append(unbroken.copy())
-  return np.array(curve)
+  """`[N]`: for each image, the smallest eps at which `attacks.nearest` found an error.
+
+  It is 0 where the clean image is misclassified, and infinite where none was found.
+  Accuracy at any eps is then the share of images that need a greater one.
+
+  Example:
+    >>> needed = evaluation.breaking_eps(model, split)
+    >>> bool((needed > 0.1).mean() <= (needed > 0.01).mean())
+    True
+  """
+  labels, needed = test.require_labels(), np.zeros(len(test), np.float32)
+  right = _accuracy.predict(classifier, test, chunk_size=chunk_size) == labels
+  if len(rows := np.flatnonzero(right)):
+    inputs = (classifier, test.take(rows), labels[rows], kernels.Budget(1.0, norm))
+    found = attacks.run(
+      attacks.nearest(), *inputs, project=False, chunk_size=chunk_size
+    )
+    needed[rows] = np.where(found.success, found.distances, np.inf)
+  return needed
 
 
 def _class_at_edge(

@@ -53,6 +53,21 @@ def standard() -> Suite:
   return Suite(quick().transfer, chosen, cascade=True)
 
 
+def adaptive() -> Suite:
+  """`standard`'s score at a small share of its cost, by giving up on hopeless images.
+
+  Gradient ascent takes rounds of targets and restarts, each on a smaller share of the
+  unbroken images: those nearest to an error. Square then tries the nearest, and all of
+  them if it breaks any. So an image's result depends on those scored with it.
+
+  Example:
+    >>> [attack.name for attack in evaluation.adaptive().white_box]
+    ['ranked_pgd', 'square']
+  """
+  chosen = (attacks.ranked_pgd(), attacks.ranked_square())
+  return Suite(quick().transfer, chosen, cascade=True)
+
+
 def default_suite(threat: threats.Threat) -> Suite:
   """`quick()` for a norm's ball, and `attacks.search()` under any other threat."""
   if threats.is_ball(threat):
@@ -127,13 +142,10 @@ class Scores:
 
 
 def default_attack_size(classifier: models.Classifier, suite: Suite | None) -> int:
-  """1,000 images, or fewer where the attacks would take more than some minutes."""
+  """1,000 images, or fewer where the devices would need more than some minutes."""
   passes = sum(attack.passes for attack in (suite or quick()).white_box)
-  work = _devices.policy().attack_multiply_adds
-  size = min(work.per_pass, work.total / max(passes, 1)) / max(
-    classifier.multiply_adds, 1
-  )
-  return next(n for n in (1000, 500, 200, 100, 32, 16) if n <= max(size, 16))
+  size = _devices.policy().attacked_images(classifier.multiply_adds, passes)
+  return next(n for n in (1000, 500, 200, 100, 64, 32, 16) if n <= max(size, 16))
 
 
 def _check_attacks(
@@ -229,14 +241,16 @@ def evaluate(
   # Images that are misclassified when clean count as broken, and are not attacked.
   to_attack, withstood, bad = right, {}, np.zeros(len(part), bool)
   warnings: list[str] = []
+  starts = None  # In a cascade, where the last attack ended on the unbroken images.
   for attack in suite.white_box:
     rows = np.flatnonzero(to_attack)
     withstood[attack.name] = to_attack.copy()
     if len(rows):
       inputs = (classifier, part.take(rows), labels[rows], budget)
       result, found = attacks.run_with_warnings(
-        attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size
+        attack, *inputs, seed=seed, ids=rows, chunk_size=chunk_size, starts=starts
       )
+      starts = result.images[~result.success] if suite.cascade else None
       warnings += found
       withstood[attack.name][rows] = ~result.success
       bad[rows] |= result.bad_gradients

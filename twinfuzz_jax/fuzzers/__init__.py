@@ -6,6 +6,7 @@ from twinfuzz_jax.fuzzers._controls import noise, none
 from twinfuzz_jax.fuzzers._deephunter import deephunter
 from twinfuzz_jax.fuzzers._deepxplore import deepxplore
 from twinfuzz_jax.fuzzers._dlfuzz import dlfuzz
+from twinfuzz_jax.fuzzers._hunt import hunt
 from twinfuzz_jax.fuzzers._names import named
 from twinfuzz_jax.fuzzers._robot import robot
 from twinfuzz_jax.fuzzers._twinfuzz import twinfuzz
@@ -17,6 +18,7 @@ __all__ = [
   "deephunter",
   "deepxplore",
   "dlfuzz",
+  "hunt",
   "noise",
   "none",
   "robot",

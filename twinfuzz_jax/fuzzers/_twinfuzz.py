@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, _plugins, fuzzing, kernels, threats
+from twinfuzz_jax import _errors, _plugins, attacks, fuzzing, kernels, threats
 from twinfuzz_jax.fuzzers import _shared
 from twinfuzz_jax.fuzzing import Observation
 
@@ -38,6 +38,7 @@ def twinfuzz(
   record: str = "monitor",
   bounded: bool = True,
   random_signs: bool = False,
+  fresh_seeds: bool = False,
 ) -> fuzzing.Fuzzer:
   """Ascends FOL and LIB on the resistant twin, and keeps what the monitor passes.
 
@@ -63,6 +64,8 @@ def twinfuzz(
       a "class_change" from the seed's agreed class.
     bounded: False lets mutants leave the budget's ball.
     random_signs: Scrambles the gradient's signs: the `noise` control.
+    fresh_seeds: Once every seed has been visited, go on making candidates, by BIM from
+      random starts. The published method only cycles through its first seeds.
 
   Example:
     >>> [part.name for part in fuzzers.twinfuzz(agreement=False).case_filters]
@@ -102,7 +105,10 @@ def twinfuzz(
     queue_filters=monitor,
     feedback=fuzzing.best_of_lineage(lambda observation: observation.fol),
     scores={"fol": lambda observation: observation.fol, "lib": information},
+    # Well-trained twins agree on too few candidates to fill a step.
+    scheduler=fuzzing.Scheduler(repeats=True),
     bounded=bounded,
+    fresh_attack=attacks.pgd(steps=10, step_size=0.25) if fresh_seeds else None,
   )
 
 

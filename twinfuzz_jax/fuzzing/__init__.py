@@ -25,12 +25,20 @@ from twinfuzz_jax.fuzzing._parts import (
   Objective,
   filters_of,
 )
-from twinfuzz_jax.fuzzing._schedulers import Choice, Scheduler, Waiting, weighted_pool
+from twinfuzz_jax.fuzzing._schedulers import (
+  Admission,
+  Choice,
+  Roster,
+  Scheduler,
+  Waiting,
+  weighted_pool,
+)
 from twinfuzz_jax.fuzzing._stats import Stats
 from twinfuzz_jax.fuzzing._threat_check import check_threat
 
 # The other names above serve this project's own layers, and may change.
 __all__ = [
+  "Admission",
   "Campaign",
   "Cases",
   "Children",
@@ -44,6 +52,7 @@ __all__ = [
   "Objective",
   "Observation",
   "Options",
+  "Roster",
   "Scheduler",
   "Stats",
   "Waiting",

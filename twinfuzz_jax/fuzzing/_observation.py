@@ -161,6 +161,13 @@ class Observation:
     return kernels.top_class(self.subject_logits)
 
   @functools.cached_property
+  def origin_prediction(self) -> jax.Array:
+    """The subject's class for the clean origin."""
+    if self.image is self.origin:
+      return self.prediction
+    return kernels.top_class(self._context.subject(self.origin))
+
+  @functools.cached_property
   def activations(self) -> dict[str, jax.Array]:
     """The output of each of `model.layers`, by name."""
     outputs = self.model.apply(self.image[None])
@@ -215,6 +222,8 @@ def observe(
   label: jax.Array,
   target: jax.Array,
 ) -> Observation:
-  """The image that these parameters make of the origin."""
+  """The image that these parameters make of the origin; with None, the origin."""
   unchanged = Observation(origin, origin, label, target, context)
+  if parameters is None:
+    return unchanged
   return unchanged.replace(parameters=parameters)

@@ -9,17 +9,21 @@ from twinfuzz_jax._runtime import _devices
 from twinfuzz_jax.fuzzing import _parts, _schedulers
 
 _MUTATIONS_PER_CASE = 200
+# With no limit given, a run has about this many steps, so that feedback comes to act.
+_DEFAULT_STEPS = 10
+_SMALL_RUN = 5000  # Cases.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
   """How to fuzz. It stops at the first limit, or once it finds nothing new.
 
-  With no limit given, `num_cases` is a tenth of the images to start from.
+  With no limit given, `num_cases` is a tenth of the images to start from, or on a small
+  model up to half of them and 5,000. `fuzzers.hunt` then runs until nothing is left.
 
   Attributes:
     max_mutations: By default 200 for each case wanted.
-    max_seconds: Not counting compilation and seed making.
+    max_seconds: As `Stats.seconds` counts them.
     seed_attack: What makes the candidates; empty for clean images; by default the
       fuzzer's own.
     num_seeds: Start from the first so many images only.
@@ -79,14 +83,21 @@ def calibration_size(
   return min(size, _default_batch_size(cpu, fuzzer, subject, options.num_cases))
 
 
+def _default_cases(subject: models.Classifier, images: int) -> int:
+  affordable = 4 * _devices.POLICIES["cpu"].fuzzing_batch(subject.multiply_adds)
+  return max(images // 10, min(images // 2, affordable, _SMALL_RUN), 1)
+
+
 def with_defaults(
   options: Options, fuzzer: _parts.Fuzzer, subject: models.Classifier, images: int
 ) -> Options:
   """Fills in the limits and sizes that were left open."""
-  cases = options.num_cases
-  if (cases, options.max_mutations, options.max_seconds) == (None, None, None):
-    cases = max(images // 10, 1)
-  batch_size = _default_batch_size(_devices.policy(), fuzzer, subject, cases)
+  cases = per_step = options.num_cases
+  limits = (cases, options.max_mutations, options.max_seconds)
+  if limits == (None, None, None) and not fuzzer.scheduler.admit:
+    cases = _default_cases(subject, images)
+    per_step = max(cases // (2 * _DEFAULT_STEPS), 1)
+  batch_size = _default_batch_size(_devices.policy(), fuzzer, subject, per_step)
   return dataclasses.replace(
     options,
     num_cases=cases,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import _errors, data, models
+from twinfuzz_jax import _errors, attacks, data, models
 from twinfuzz_jax.fuzzing._calls import check_calls, no_state
 from twinfuzz_jax.fuzzing._observation import Observation, PyTree
 from twinfuzz_jax.fuzzing._schedulers import Scheduler
@@ -162,6 +162,9 @@ class Fuzzer:
     check: Raises `InputError` for a subject that the method cannot work on.
     needs_ball: It works on pixels, and refuses any threat but the ball.
     name: What messages call it.
+    fresh_attack: Once every seed has been visited, this attack makes a batch of new
+      candidates at each step, from the images that have given no seed. It should start
+      at random. Its time counts in `Stats.seconds`.
   """
 
   mutator: Mutator | None
@@ -181,6 +184,7 @@ class Fuzzer:
   check: Callable[[models.Classifier], object] = no_state
   needs_ball: bool = False
   name: str = ""
+  fresh_attack: attacks.Attack | None = None
 
   def __post_init__(self) -> None:
     check_calls(self, prepare="subject, split, seed", check="subject")

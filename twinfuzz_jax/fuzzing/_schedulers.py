@@ -115,6 +115,38 @@ class Choice(_ChoiceFields):
     return type(self)(**self._asdict() | vars(self) | changes)
 
 
+class Roster(NamedTuple):
+  """Every seed made so far, as `Scheduler.admit` sees it. Arrays are by seed number.
+
+  Attributes:
+    seed_state: The feedback's. A new seed's comes from the pass that screened it.
+    faults: How many of the seed's cases the subject gets wrong.
+    idle: It is not retired, and none of its entries is in the queue.
+    unscreened: How many images have not yet been tried as seeds.
+    cases_per_seed: As in `Options`.
+  """
+
+  seed_state: PyTree
+  faults: np.ndarray
+  idle: np.ndarray
+  unscreened: int
+  cases_per_seed: int | None
+
+
+class Admission(NamedTuple):
+  """What `Scheduler.admit` decides.
+
+  Attributes:
+    seeds: The numbers of those that join the queue.
+    screen: In their place, try at least so many more images as seeds, and ask again.
+    retire: As in `Choice`.
+  """
+
+  seeds: np.ndarray | None = None
+  screen: int = 0
+  retire: np.ndarray | None = None
+
+
 def _oldest(waiting: Waiting, batch_size: int, _: np.random.Generator) -> Choice:
   return Choice(np.arange(min(batch_size, len(waiting.seeds))))
 
@@ -135,6 +167,11 @@ class Scheduler:
     patience: A run gives up after so many visits to each seed without a case.
     init: (the most seeds that the run can have) -> its first state, a pytree of arrays.
       Checkpoints hold it, so a resumed run chooses as an unbroken one would.
+    repeats: Where seeds are too few for `intake`, each joins several times, so that
+      steps stay full. It suits a mutator whose children are random.
+    admit: In place of `intake`: (all seeds, how many more entries would fill a batch)
+      -> which seeds join. The time of screening then counts in `Stats.seconds`. The run
+      has no default limit, and ends when the queue is empty and no seed is admitted.
   """
 
   choose: Callable[[Waiting, int, np.random.Generator], Choice] = _oldest
@@ -142,10 +179,12 @@ class Scheduler:
   batch_size: int = NO_BATCH_LIMIT
   patience: int = 3
   init: Callable[[int], PyTree] = no_state
+  repeats: bool = False
+  admit: Callable[[Roster, int], Admission] | None = None
 
   def __post_init__(self) -> None:
     check_calls(self, choose="queue, batch_size, rng", intake="queue, batch_size")
-    check_calls(self, init="max_seeds")
+    check_calls(self, init="max_seeds", admit="roster, room")
 
 
 def weighted_pool(priority: Callable[[Waiting], np.ndarray]) -> Scheduler:

@@ -9,6 +9,7 @@ from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.fuzzing import _cases, _snapshot
 
 _MAX_POINTS = 400
+_STALL_STEPS = 6  # Fewer say too little about the trend.
 
 
 @dataclasses.dataclass
@@ -22,7 +23,8 @@ class Stats:
     origins_broken: Distinct origins of the new faults.
     pairs_confused: Their distinct (label, prediction) pairs.
     mean_ssim: Of the cases against their origins, as are distances.
-    seconds: The loop with its host work, without seeds or compilation.
+    seconds: The loop with its host work, without compilation. It counts the screening
+      that a scheduler asks for and fresh attacks, but no other making of seeds.
     waiting_seconds: The part of `seconds` in which the host was idle.
     stopped_by: A limit's name, "no_seeds", "exhausted" or "no_new_cases".
     candidates_removed: How many each filter removed, in the order in which they apply;
@@ -30,6 +32,8 @@ class Stats:
     confusions: (label, prediction, new faults), most frequent first.
     timeline: (seconds, mutations, cases, faults, origins_broken) after each step, or a
       sample.
+    stalled_after: If the run has all but stopped breaking new images, the seconds by
+      which it had broken 95% of them.
   """
 
   candidates: int = 0
@@ -55,6 +59,17 @@ class Stats:
   mutants_removed: dict[str, int] = dataclasses.field(default_factory=dict)
   confusions: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
   timeline: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
+  stalled_after: float | None = None
+
+
+def _stalled_after(stats: Stats) -> float | None:
+  """It has stalled if the last two thirds of its mutations added under a twentieth."""
+  if stats.steps < _STALL_STEPS or not stats.origins_broken:
+    return None
+  seconds, mutations, *_ = next(
+    point for point in stats.timeline if point[-1] >= 0.95 * stats.origins_broken
+  )
+  return seconds if 3 * mutations <= stats.mutations else None
 
 
 class Tally:
@@ -87,6 +102,7 @@ class Tally:
     if s.timeline and (s.steps - 1) % self._stride:
       s.timeline.pop()  # It stood only for being the latest.
     s.timeline.append((s.seconds, s.mutations, s.cases, s.faults, s.origins_broken))
+    s.stalled_after = _stalled_after(s)
     _progress.record(
       s.mutations, cases=s.cases, faults=s.faults, origins_broken=s.origins_broken
     )

@@ -1,6 +1,5 @@
 """Assembles `results.json` from a directory's finished stages."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,15 +70,21 @@ def _per_image(job: Job, stages: Mapping[str, str]) -> _PerImage:
     transfer = {
       name: unpack(bits) for name, bits in job.result(stages["transfer"]).items()
     }
-  worst = functools.reduce(np.logical_and, white_box.values())
+  worst = np.all([*white_box.values()], 0) if white_box else np.zeros(0, bool)
   return _PerImage(unpack(score["clean"]), transfer, {"worst_case": worst, **white_box})
 
 
 def _map(function: Callable[..., T], first: _PerImage, *rest: _PerImage) -> Any:
-  """`function` of each score's flags, nested as `results.json` nests the scores."""
+  """`function` of each score's flags, nested as `results.json` nests the scores.
 
-  def by_attack(*tables: Any) -> dict[str, T] | None:
-    return tables[0] and {k: function(*(t[k] for t in tables)) for k in tables[0]}
+  A score on no images is None.
+  """
+
+  def by_attack(*tables: Any) -> dict[str, T | None] | None:
+    return tables[0] and {
+      k: function(*(t[k] for t in tables)) if len(flags) else None
+      for k, flags in tables[0].items()
+    }
 
   clean, transfer, white_box = zip(first, *rest, strict=True)
   return {
@@ -105,7 +110,8 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
     **{name: value for name, value in about.items() if name != "stages"},
   }
   if entry["transfer"] is None:
-    entry["transfer_reason"] = NO_TRANSFER
+    attacked = len(right.white_box["worst_case"])
+    entry["transfer_reason"] = NO_TRANSFER if attacked else "No attack was asked for."
   if "cases" in stages:
     cases = job.result(stages["cases"])
     accuracy = cases["correct"] / cases["size"] if cases["size"] else None
@@ -119,7 +125,8 @@ def _gain(job: Job, latest: Mapping[str, store.Evaluation]) -> store.Gain | None
     return None
   pair = [latest[name]["stages"] for name in (RETRAINED, CONTROL)]
   starts = {(m["start"], m["tunings"]) for m in map(job.result, (RETRAINED, CONTROL))}
-  if len(starts) > 1 or pair[0].get("frozen") != pair[1].get("frozen"):
+  terms = {(each.get("frozen"), each["score"].split("/")[-1]) for each in pair}
+  if len(starts) > 1 or len(terms) > 1:
     return None
 
   def difference(a: np.ndarray, b: np.ndarray) -> store.Difference:

@@ -13,7 +13,6 @@ from twinfuzz_jax import (
   _errors,
   _files,
   _machine,
-  evaluation,
   fuzzing,
   report,
   store,
@@ -23,7 +22,7 @@ from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import _gate, _inherit, _plan, _results, engine, stages
 from twinfuzz_jax.pipeline.engine import GIVEN, Job
-from twinfuzz_jax.pipeline.inputs import Inputs, quick_sample
+from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Inputs
 from twinfuzz_jax.pipeline.settings import Given, Settings, as_arguments, flagfile_text
 
 
@@ -38,7 +37,6 @@ class Planned(NamedTuple):
   job: Job
   flags: _inherit.ResolvedFlags
   evaluations: list[store.Evaluation]
-  extra_model: stages.Scored | None
 
 
 def new_folder() -> pathlib.Path:
@@ -82,15 +80,15 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
   settings = Settings(flags.effective)
   inputs, extra = Inputs(settings, flags.cases_only, workdir.first_release), None
   if path := flags.extra_model.get("model"):
-    model = inputs.extra_model(path, Settings(flags.extra_model))
-    extra = stages.Scored(GIVEN, model, path)
+    inputs.outsider = inputs.extra_model(path, Settings(flags.extra_model))
+    extra = stages.Scored(GIVEN, inputs.outsider, path)
   if flags.passed_on != workdir.flags:  # Those stages will start again.
     workdir.begun.clear()
   recorded = {} if command == "evaluate" else engine.recorded_defaults(workdir)
   job = Job(command, settings, inputs, workdir, source, recorded)
   evaluations = _plan.plan(job, flags.binding, extra)
   engine.check_can_run(job)
-  return Planned(job, flags, evaluations, extra)
+  return Planned(job, flags, evaluations)
 
 
 def _describe(job: Job) -> None:
@@ -108,6 +106,8 @@ def _describe(job: Job) -> None:
   log.info(
     "Classes, in order: %s%s", ", ".join(names[:12]), ", ..." * (len(names) > 12)
   )
+  if job.command == "evaluate" and job.methods.is_clean_only:
+    return
   limits = (
     report.describe_threat(
       name, threats.limit_of(threat, shape), threats.unit_of(threat)
@@ -117,26 +117,17 @@ def _describe(job: Job) -> None:
   log.info("%s: %s", "Threats" if job.settings.threats else "Budget", ", ".join(limits))
 
 
-def _warn_if_near_chance(job: Job, extra: stages.Scored | None) -> None:
+def _warn_if_near_chance(planned: Planned) -> None:
   """A trained model that guesses has most likely been given the wrong input."""
-  inputs = job.inputs
-  given = {
-    "--model": extra.extra if extra else job.given(GIVEN),
-    "--vulnerable": inputs.vulnerable,
-  }
-  for flag, model in given.items():
-    if model is None or not inputs.labelled:
-      continue
-    part = quick_sample(model, inputs.dataset.train)
-    predictions = evaluation.predict(model, part, chunk_size=job.settings.chunk_size)
-    accuracy = evaluation.Accuracy.of(predictions == part.labels)
-    chance = 1 / model.num_classes
-    if accuracy.value <= chance + 0.15 * (1 - chance):
-      inputs.warnings.append(
-        f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which "
-        "is near chance. Check its preprocessing (--mean, --std, --channel_order, "
-        "--image_size, --resize) and the order of its classes (--class_names)."
-      )
+  job, limit = planned.job, ""
+  if planned.evaluations and not job.settings.attack_size and job.methods.attack_size:
+    limit = f" Without --attack_size, at most {NEAR_CHANCE_SIZE} images are attacked."
+  for flag, accuracy in job.inputs.near_chance.items():
+    job.inputs.warnings.append(
+      f"{flag} gets {accuracy.correct} of {accuracy.size} clean images right, which is "
+      "near chance. Check its preprocessing (--mean, --std, --channel_order, "
+      f"--image_size, --resize) and the order of its classes (--class_names).{limit}"
+    )
 
 
 def _begin(planned: Planned) -> None:
@@ -184,7 +175,7 @@ def _execute(
   floors = stages.floors(job.settings) if command == "evaluate" else {}
   gated = floors and _gate.choose(job, floors, planned.evaluations, "model" in given)
   _describe(job)
-  _warn_if_near_chance(job, planned.extra_model)
+  _warn_if_near_chance(planned)
   if command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
     warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
   for warning in warnings:

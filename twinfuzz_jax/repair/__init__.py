@@ -1,6 +1,12 @@
 """Making a model stronger: retraining on cases, and hardening."""
 
-from twinfuzz_jax.repair._harden import Check, Hardened, harden, with_defaults
+from twinfuzz_jax.repair._harden import (
+  Check,
+  Hardened,
+  default_check_size,
+  harden,
+  with_defaults,
+)
 from twinfuzz_jax.repair._hardeners import (
   Hardener,
   check_threat,

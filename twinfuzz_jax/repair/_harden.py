@@ -15,6 +15,7 @@ from twinfuzz_jax.repair import _corpus, _harden_step, _hardeners
 
 EPOCHS, BATCH_SIZE = 35, 128
 _CHECKS = 8  # At most, and at most one an epoch: on a large model each takes minutes.
+_SMALL_MODEL = 2e7  # Multiply-adds.
 _TIE = 0.02  # Scores this close count as equal, since validation is a small sample.
 
 
@@ -71,11 +72,12 @@ def with_defaults(
   return dataclasses.replace(recipe, learning_rate=rate, batch_size=size)
 
 
-def _checked_images(
-  validation: data.Split, classifier: models.Classifier, threat: threats.Threat
-) -> data.Split:
-  suite = evaluation.default_suite(threat)
-  return validation.first(evaluation.default_attack_size(classifier, suite))
+def default_check_size(classifier: models.Classifier) -> int:
+  """How many validation images each check attacks, on any device.
+
+  With fewer than 200, chance would choose among the checkpoints.
+  """
+  return 1000 if classifier.multiply_adds <= _SMALL_MODEL else 200
 
 
 def _chance(validation: data.Split) -> float:
@@ -129,17 +131,16 @@ def _ramped(
 def states(
   progress: Progress,
   train: data.Split,
-  validation: data.Split,
+  checked: data.Split,
   threat: threats.Threat,
   hardener: _hardeners.Hardener,
   recipe: training.Recipe,
 ) -> Iterator[Progress]:
   """Hardens on from `progress`, yielding the whole state every few steps."""
   first, corpus, best, checks = progress
-  training.check_trainable(best, train, validation)
+  training.check_trainable(best, train, checked)
   schedule = training.Schedule(best, len(train), recipe)
   devices = training.mesh(best, schedule.batch_size, schedule.chunk_size)
-  checked = _checked_images(validation, best, threat)
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
 
   def step(
@@ -185,13 +186,11 @@ def states(
     yield Progress(state, corpus, best, checks)
 
 
-def _result(
-  progress: Progress, validation: data.Split, threat: threats.Threat
-) -> Hardened:
+def _result(progress: Progress, checked: data.Split) -> Hardened:
   best = training.on_default_device(progress.best)
   if not (checks := _completed(progress.checks)):
     return Hardened(best, [], None, False)
-  chance = _chance(_checked_images(validation, best, threat))
+  chance = _chance(checked)
   return Hardened(best, checks, _chosen(checks, chance), collapsed(checks, chance))
 
 
@@ -202,6 +201,8 @@ def harden(
   budget: threats.Threat,
   hardener: _hardeners.Hardener | None = None,
   recipe: training.Recipe | None = None,
+  *,
+  attack_size: int | None = None,
 ) -> Hardened:
   """Trains a model on mutants that are made against its current weights.
 
@@ -212,6 +213,8 @@ def harden(
     budget: The ball, or any other threat, that it should withstand.
     hardener: By default `corpus(budget)`.
     recipe: By default 35 epochs in batches of 128, at the hardener's rate.
+    attack_size: How many of those images each check attacks; by default 1,000, or 200
+      for a costly model.
 
   Example:
     >>> dry_run = training.Recipe(epochs=0)
@@ -224,13 +227,15 @@ def harden(
   recipe = recipe or training.Recipe(epochs=EPOCHS)
   recipe = with_defaults(recipe, hardener, classifier, len(train))
 
+  checked = validation.first(attack_size or default_check_size(classifier))
+
   def inputs() -> list[object]:
-    others = training.checkpoint_inputs([train, validation], recipe)
+    others = training.checkpoint_inputs([train, checked], recipe)
     return [budget, threats.name_of(budget), *others]
 
   with _resume.loop("hardening", classifier, inputs=inputs) as slot:
     progress = slot.restore(initial_progress(classifier, train, budget, hardener))
-    for progress in states(progress, train, validation, budget, hardener, recipe):  # noqa: B020
+    for progress in states(progress, train, checked, budget, hardener, recipe):  # noqa: B020
       milestone = training.ends_epoch(progress.training, len(train), recipe)
       slot.offer(progress, milestone=milestone)
-  return _result(progress, validation, budget)
+  return _result(progress, checked)

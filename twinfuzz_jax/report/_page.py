@@ -40,10 +40,15 @@ def _method(results: Results) -> list[Markup]:
   notes = [
     f"Clean: {entry['sizes']['clean']:,} images of {split}. Small figures are 95% "
     "intervals for the sampling of images; they leave out the spread between seeds.",
+  ]
+  if not entry["sizes"]["white_box"]:
+    return [note(notes[0])]
+  notes.append(
     f"White-box: the first {entry['sizes']['white_box']:,} of them, attacked afresh on "
     f"each model ({attacks}). An image counts only if it withstands every attack. This "
-    "is the robustness figure, and a stronger attack could only lower it.",
-  ]
+    "is the robustness figure, and a stronger attack could only lower it. An image is "
+    "broken if it is right when clean and wrong under attack."
+  )
   if frozen := entry["transfer_set"]:
     notes.append(
       f"Transfer: {frozen['size']:,} images attacked once on `{frozen['source']}` and "
@@ -70,6 +75,7 @@ def _scores(results: Results) -> Markup | None:
     intervals, transfer = entry["intervals"], entry["transfer"] or {}
     row = [
       [_text.row_name(results, name), tag("small", entry["path"] or _ROLES.get(name))],
+      _text.images_broken(entry),
       _cell(entry["clean"], intervals["clean"]),
       tag(
         "b",
@@ -87,6 +93,7 @@ def _scores(results: Results) -> Markup | None:
     rows.append(row)
   if gain := results["gain_over_control"]:
     gains: list[store.Difference | None] = [
+      None,
       gain["clean"],
       gain["white_box"]["worst_case"],
     ]
@@ -102,7 +109,7 @@ def _scores(results: Results) -> Markup | None:
     rows.append(
       [["what the cases added", tag("small", "points, image by image")], *cells]
     )
-  head: list[Any] = ["Model", "Clean", "White-box"]
+  head: list[Any] = ["Model", "Images broken", "Clean", "White-box"]
   head += [["Transfer", tag("small", k)] for k in names or [""]]
   title = f"Scores: {_text.measure(results)}"
   return section(
@@ -125,13 +132,13 @@ def _classes(results: Results) -> Markup:
 def _over_time(fuzz: store.Fuzzing) -> Markup | None:
   if not fuzz["timeline"]:
     return None
-  seconds, _, cases, faults, broken = zip((0,) * 5, *fuzz["timeline"], strict=True)
-  counts = {"cases": cases, "faults": faults, "origins broken": broken}
-  series = {name: (seconds, values) for name, values in counts.items()}
+  seconds, *_, broken = zip((0,) * 5, *fuzz["timeline"], strict=True)
+  series = {fuzz["fuzzer"]: (seconds, broken)}
   return section(
-    "Finds over time",
-    _plots.lines(series, "seconds of fuzzing", "count"),
+    "Images broken over time",
+    _plots.lines(series, "seconds of fuzzing", "distinct images broken"),
     note(
+      f"{fuzz['cases']:,} cases and {fuzz['faults']:,} faults, from "
       f"{fuzz['mutations']:,} mutations in {fuzz['steps']:,} step(s) and "
       f"{fuzz['seconds']:.1f} s, after {fuzz['seed_seconds']:.1f} s to make seeds and "
       f"{fuzz['compile_seconds']:.1f} s to compile. It stopped because "

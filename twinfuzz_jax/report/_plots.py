@@ -10,7 +10,7 @@ Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # name -> (x, y)
 
 STYLE = pathlib.Path(__file__).with_name("plot.css")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 270, 56, 26, 28, 44
-_COLOURS, _ROW, _LETTER = 8, 18, 7
+_COLOURS, _ROW, _LETTER = 12, 18, 7
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -1,5 +1,7 @@
 """The page's sections on how robustness falls, on rounds, and on hardening."""
 
+from typing import Any
+
 from twinfuzz_jax import store
 from twinfuzz_jax.report import _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
@@ -36,25 +38,32 @@ def by_threat(results: Results) -> list[Markup]:
 
 
 def _by_eps(results: Results) -> Markup | None:
-  curves = {
-    name: c for name, entry in results["models"].items() if (c := entry["by_eps"])
-  }
-  if not curves:
+  scored = {name: entry for name, entry in results["models"].items() if entry["by_eps"]}
+  series = {}
+  for name, entry in scored.items():
+    curve: Any = entry["by_eps"]
+    eps, accuracy = curve["eps"], [100 * value for value in curve["accuracy"]]
+    # The run's own eps may lie far beyond the rest, and would squeeze the curve.
+    end = -1 if len(eps) > 2 and eps[-1] > 2 * eps[-2] else None
+    series[name] = eps[:end], accuracy[:end]
+  if not series:
     return None
-  series = {k: (c["eps"], [100 * v for v in c["accuracy"]]) for k, c in curves.items()}
   measure = _text.measure(results)
+  medians = [[name, _text.breaking_eps(entry)] for name, entry in scored.items()]
   return section(
     f"{measure.capitalize()} against eps",
     _plots.lines(series, "eps", f"white-box {measure}, %"),
+    table(["Model", "Median breaking eps"], medians, "wrap"),
     note(
-      f"PGD-20 on the first {min(c['size'] for c in curves.values()):,} attacked "
-      "images. From the run's eps on, those that the suite broke count as broken."
+      "From the smallest eps at which a search broke each attacked image. From the "
+      "run's eps on, those that the suite broke count as broken."
     ),
   )
 
 
-def _broken(results: Results) -> Markup:
-  scored = results["models"]
+def _broken(results: Results) -> Markup | None:
+  if not (scored := {k: e for k, e in results["models"].items() if e["broken"]}):
+    return None
   names = list(dict.fromkeys(k for entry in scored.values() for k in entry["broken"]))
   rows = [
     [k, *(f"{e['broken'][k]:,}" if k in e["broken"] else "" for e in scored.values())]
@@ -69,11 +78,13 @@ def _broken(results: Results) -> Markup:
   )
 
 
-def _worst_classes(results: Results) -> Markup:
+def _worst_classes(results: Results) -> Markup | None:
   name, names = _text.leading_model(results), results["data"]["class_names"]
   entry = results["models"][name]
   robust, clean = entry["per_class_white_box"], entry["per_class"]
   known = [i for i, value in enumerate(robust[: len(names)]) if value is not None]
+  if not known:
+    return None
   worst = sorted(known, key=lambda i: (robust[i], clean[i]))[:_WORST]
   rows = [[names[i], percent(clean[i]), percent(robust[i])] for i in worst]
   return section(

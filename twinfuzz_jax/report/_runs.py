@@ -46,7 +46,8 @@ class Run(NamedTuple):
     values, terms = {"": _own_values(results)}, {"": data | budget}
     for model, entry in results["models"].items():
       transfer = {f"{TRANSFER}, {k}": v for k, v in (entry["transfer"] or {}).items()}
-      white_box = {WHITE_BOX: entry["white_box"]["worst_case"]}
+      worst = entry["white_box"]["worst_case"]
+      white_box = {} if worst is None else {WHITE_BOX: worst}
       values[model] = {CLEAN: entry["clean"], **transfer, **white_box}
       by_threat = entry.get("threats", {})
       values[model] |= {f"Under {n}": t["worst_case"] for n, t in by_threat.items()}

@@ -2,13 +2,17 @@
 
 import pathlib
 import shlex
+from collections.abc import Sequence
 
 from twinfuzz_jax import store
 from twinfuzz_jax.store import Results
 
 _FEW_SEEDS = 0.01  # As a share of the candidates.
+_FEW_IMAGES = 200  # A score on fewer has its interval in the headline.
 REMOVED = {
   "correct_only": "the subject is wrong on the clean image",
+  "right_when_clean": "the subject is wrong on the clean image",
+  "new_class": "no fault yet, or one of a class that it has found",
   "agreement": "the twins disagree",
   "ssim": "too unlike the origin",
   "quality": "too unlike the origin",
@@ -34,7 +38,7 @@ STOPPED = {
   "max_mutations": "it reached --max_mutations",
   "max_seconds": "it reached --max_seconds",
   "no_seeds": "there were no seeds",
-  "exhausted": "every seed was used up",
+  "exhausted": "nothing was left to try",
   "no_new_cases": "it had stopped finding new cases",
 }
 
@@ -98,22 +102,46 @@ def _losses(fuzz: store.Fuzzing, what: str, left: int) -> str:
   return f"Of {sum(removed.values()) + left:,} {what}, {causes}. {remedy}".strip()
 
 
+def _broken(results: Results, fuzz: store.Fuzzing) -> str:
+  # Screening has shown how many images the subject gets right.
+  screened = (
+    "right_when_clean" in fuzz["candidates_removed"] and not fuzz["seed_attack"]
+  )
+  total = f" of {fuzz['seeds']:,}" if screened else ""
+  images = f"{fuzz['origins_broken']:,}{total} images"
+  if not results["data"]["labelled"]:
+    return f"Fuzzing broke {images}: it changed the prediction of `{fuzz['subject']}`."
+  return f"Fuzzing broke {images} that `{fuzz['subject']}` classifies correctly."
+
+
+def _ending(fuzz: store.Fuzzing) -> str:
+  """Why it stopped, if that says whether more time would help."""
+  if fuzz["fuzzer"] == "hunt":
+    if fuzz["stopped_by"] == "exhausted":
+      return " It ran until nothing was left: each image is broken or looks hopeless."
+    return (
+      f" It stopped because {STOPPED[fuzz['stopped_by']]}, with images left to try."
+    )
+  if (stalled := fuzz.get("stalled_after")) is None:
+    return ""
+  fresh = """, as does --fuzzer_args='{"fresh_seeds": true}'"""
+  return (
+    f" It had stopped finding new images: 95% of them were broken after {stalled:.1f} "
+    f"of its {fuzz['seconds']:.1f} s. --fuzzer=hunt goes on to other images"
+    f"{fresh * (fuzz['fuzzer'] == 'twinfuzz' and bool(fuzz['seed_attack']))}."
+  )
+
+
 def _finds(results: Results, fuzz: store.Fuzzing) -> str:
   if not fuzz["seeds"]:
     return f"Fuzzing found no seeds. {_losses(fuzz, 'candidates', 0)}"
   if not fuzz["cases"]:
-    return f"Fuzzing found no cases. {_losses(fuzz, 'mutants', 0)}"
+    return f"Fuzzing found no cases. {_losses(fuzz, 'mutants', 0)}{_ending(fuzz)}"
   line = (
-    f"Fuzzing found {fuzz['cases']:,} cases, {fuzz['faults']:,} of them faults of "
-    f"`{fuzz['subject']}`."
+    f"{_broken(results, fuzz)} It found {fuzz['cases']:,} cases, of which "
+    f"{fuzz['faults']:,} are faults, and confused {fuzz['pairs_confused']:,} pairs of "
+    f"classes.{_ending(fuzz)}"
   )
-  if results["data"]["labelled"]:
-    line += (
-      f" {fuzz['new_faults']:,} come from {fuzz['origins_broken']:,} images that it "
-      f"gets right when clean, and confuse {fuzz['pairs_confused']:,} pairs of classes."
-    )
-  else:
-    line += f" They change its prediction on {fuzz['origins_broken']:,} images."
   if not fuzz["bounded"]:
     line += (
       f" This fuzzer is not held to eps: its cases lie {fuzz['mean_distance']:.3g} "
@@ -192,20 +220,52 @@ def _ranking(results: Results, ranking: store.Ranking) -> str:
   )
 
 
+def _width(interval: Sequence[float], images: int) -> str:
+  if images >= _FEW_IMAGES:
+    return ""
+  low, high = map(percent, interval)
+  return f" (95% interval {low} to {high}, on only {images} images)"
+
+
 def _headline(results: Results) -> str:
   scored, name = results["models"], leading_model(results)
   entry = scored[name]
+  intervals, sizes = entry["intervals"], entry["sizes"]
+  clean = percent(entry["clean"])
+  if not sizes["white_box"]:
+    width = _width(intervals["clean"], sizes["clean"])
+    return f"`{name}` has {clean} {measure(results)} on clean images{width}."
   search = "a search within" if entry.get("threats") else "a fresh attack at"
   line = (
     f"Under {search} {threats(results, entry)}, `{name}` keeps "
-    f"{percent(entry['white_box']['worst_case'])} {measure(results)}, against "
-    f"{percent(entry['clean'])} on clean images"
+    f"{percent(entry['white_box']['worst_case'])} {measure(results)}"
+    f"{_width(intervals['white_box']['worst_case'], sizes['white_box'])}, against "
+    f"{clean} on clean images"
   )
   if not (entry["transfer"] and entry["transfer_set"]):
     return line + "."
   low, high = (percent(f(entry["transfer"].values())) for f in (min, max))
   span = low if low == high else f"{low} to {high}"
   return f"{line} and {span} on attacks frozen on `{entry['transfer_set']['source']}`."
+
+
+def breaking_eps(entry: store.ModelScores) -> str:
+  """The median, also in grey levels where that is the usual unit."""
+  curve = entry["by_eps"]
+  if not curve or not (median := curve.get("median")):
+    return "n/a"
+  in_levels = curve["norm"] == "linf" and median < 0.05
+  return f"{median:.3g}{f' ({255 * median:.2g}/255)' * in_levels}"
+
+
+def _about_scores(results: Results, name: str) -> list[str]:
+  entry, lines = results["models"][name], [_headline(results)]
+  if (median := breaking_eps(entry)) != "n/a":
+    lines.append(f"An eps of {median} breaks half of the images that it gets right.")
+  attacked, clean = entry["sizes"]["white_box"], entry["sizes"]["clean"]
+  if entry["suite"] == "standard" and attacked < min(_FEW_IMAGES, clean):
+    lines.append("--suite=adaptive scores several times as many images in this time.")
+  return lines + _by_threat(entry)
 
 
 def _by_threat(entry: store.ModelScores) -> list[str]:
@@ -234,16 +294,15 @@ def _gain(results: Results, gain: store.Difference) -> str:
 
 def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
-  lines = [_headline(results)] if results["models"] else []
-  if results["models"]:
-    lines += _by_threat(results["models"][leading_model(results)])
+  lines = _about_scores(results, leading_model(results)) if results["models"] else []
   if results["ranking"]:
     lines.append(_ranking(results, results["ranking"]))
   if results["fuzz"]:
-    lines.append(_finds(results, results["fuzz"]))
+    leads = results["commands"][-1][0] in ("run", "fuzz")
+    lines.insert(0 if leads else len(lines), _finds(results, results["fuzz"]))
   if "rounds" in results["saved_models"].get("retrained", {}):
     lines.append(rounds(results))
-  if gain := results["gain_over_control"]:
+  if (gain := results["gain_over_control"]) and gain["white_box"]["worst_case"]:
     lines.append(_gain(results, gain["white_box"]["worst_case"]))
   if "hardened" in results["saved_models"].keys() - results["models"].keys():
     lines.append(hardening(results))
@@ -260,15 +319,25 @@ def verdict(results: Results) -> list[str]:
   return lines
 
 
+def images_broken(entry: store.ModelScores) -> str:
+  """Of the attacked images that are right when clean."""
+  if not (broken := entry["broken"]):
+    return "n/a"
+  right = entry["sizes"]["white_box"] - broken["clean"]
+  return f"{sum(broken.values()) - broken['clean']:,} of {right:,}"
+
+
 def summary(results: Results) -> str:
   """The closing table and the verdict."""
   scored = results["models"]
   names = list(dict.fromkeys(k for e in scored.values() for k in e["transfer"] or ()))
   on_cases = any("cases" in entry for entry in scored.values())
-  head = ["", "clean", *(names or ["transfer"]), "white-box", *["cases"] * on_cases]
+  head = ["", "images broken", "clean", *(names or ["transfer"]), "white-box"]
+  head += ["cases"] * on_cases
   rows = [head] + [
     [
       row_name(results, name),
+      images_broken(entry),
       percent(entry["clean"]),
       *(percent((entry["transfer"] or {}).get(k)) for k in names or [""]),
       percent(entry["white_box"]["worst_case"]),
@@ -284,9 +353,8 @@ def summary(results: Results) -> str:
   if names:
     table.insert(
       0,
-      " " * sum(widths[:2])
-      + "  "
-      + " transfer ".center(sum(widths[2 : 2 + len(names)]) - 2, "-"),
+      " " * (sum(widths[:3]) + 2)
+      + " transfer ".center(sum(widths[3 : 3 + len(names)]) - 2, "-"),
     )
   if scored:
     entry = list(scored.values())[-1]

@@ -75,9 +75,14 @@ class ThreatScores(TypedDict):
 
 
 class Curve(TypedDict):
+  """Accuracy against eps, from the smallest eps that broke each attacked image."""
+
   eps: list[float]
   accuracy: list[float]
   size: int
+  norm: NotRequired[str]
+  median: NotRequired[float | None]  # Of the images that are right when clean.
+  by_image: NotRequired[list[float | None]]  # 0 if wrong when clean; None if unbroken.
 
 
 class ScoreDetails(TypedDict):
@@ -126,7 +131,8 @@ class ModelScores(ScoreDetails):
   path: str | None
   clean: float
   transfer: dict[str, float] | None  # By attack.
-  white_box: dict[str, float]  # By attack or threat, and their `worst_case`.
+  # By attack or threat, and their `worst_case`: None if nothing was attacked.
+  white_box: dict[str, Any]
   intervals: Intervals
   sizes: Sizes
   transfer_set: TransferSet | None
@@ -182,6 +188,7 @@ class Fuzzing(TypedDict):
   mutants_removed: dict[str, int]
   confusions: list[list[int]]
   timeline: list[list[float]]
+  stalled_after: NotRequired[float | None]
   fuzzer: str
   subject: str
   seed_split: str

@@ -19,7 +19,7 @@ from twinfuzz_jax.fuzzing._observation import Context, PyTree
 class Candidates(NamedTuple):
   """Changed images that may become seeds; every leaf has a row for each."""
 
-  parameters: threats.Parameters
+  parameters: threats.Parameters  # None within a ball, if they are the origins.
   origins: np.ndarray
   labels: np.ndarray
 
@@ -30,21 +30,30 @@ class Scored(NamedTuple):
   targets: np.ndarray
   scores: dict[str, np.ndarray]  # By the filter's name.
   severities: np.ndarray | None  # None for the ball.
+  origin_predictions: np.ndarray  # The subject's.
+  seed_state: PyTree  # Only for a scheduler that admits seeds by it.
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Filters:
+class _Wanted:
   filters: tuple[_parts.Filter, ...]
+  feedback: _parts.Feedback | None
 
 
-def _score_one(shared: tuple[_Filters, Context], row: PyTree) -> PyTree:
+def _score_one(shared: tuple[_Wanted, Context], row: PyTree) -> Scored:
   (wanted, context), (parameters, origin, label) = shared, row
   with jax.default_matmul_precision(_devices.policy().judging_precision):
     seed = _observation.observe(context, parameters, origin, label, label)
     seed = seed.replace(target=kernels.top_class(seed.logits))
-    scores = {f.name: _step.filter_score(f, seed) for f in wanted.filters}
-    return seed.target, scores, None if threats.is_ball(seed.budget) else seed.severity
+    fields: PyTree = (
+      seed.target,
+      {f.name: _step.filter_score(f, seed) for f in wanted.filters},
+      None if threats.is_ball(seed.budget) else seed.severity,
+      seed.origin_prediction,
+      wanted.feedback.init_seed(seed) if wanted.feedback else None,
+    )
+    return Scored(*fields)
 
 
 def _draw_one(shared: PyTree, row: PyTree) -> tuple[PyTree, PyTree]:
@@ -77,22 +86,35 @@ class Source:
     part, threat = split[rows], self._context.budget
     origins, labels = part.images, part.require_labels()
     if self._attacks:
-      craft = functools.partial(self._craft, rows, origins, labels)
+      craft = functools.partial(self._craft, self._attacks, rows, origins, labels)
       made = self._cache.take(rows, len(split), craft) if self._cache else craft()
       parameters = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), made)
     elif not threats.is_ball(threat):
       parameters, _ = self._draw(origins, rows)
     elif self._starts is None:
-      parameters = origins
+      parameters = None
     else:
       parameters = data.from_arrays(self._starts[rows]).images
       if self._fuzzer.bounded:
         parameters = np.asarray(kernels.project(parameters, origins, threat))  # type: ignore[arg-type]
-    count = self.per_origin
-    return Candidates(parameters, origins.repeat(count, 0), labels.repeat(count))
+    if (count := self.per_origin) > 1:
+      origins, labels = origins.repeat(count, 0), labels.repeat(count)
+    return Candidates(parameters, origins, labels)
+
+  def make_fresh(self, split: data.Split, rows: np.ndarray, first: int) -> Candidates:
+    """One candidate for each row, by the fresh attack. `first` numbers their starts."""
+    assert self._fuzzer.fresh_attack
+    part, ids = split[rows], (first + np.arange(len(rows))) % 2**31
+    origins, labels = part.images, part.require_labels()
+    made = self._craft([self._fuzzer.fresh_attack], ids, origins, labels)
+    return Candidates(jax.tree.map(lambda a: a[:, 0], made), origins, labels)
 
   def _craft(
-    self, rows: np.ndarray, origins: np.ndarray, labels: np.ndarray
+    self,
+    chosen: Sequence[attacks.Attack],
+    ids: np.ndarray,
+    origins: np.ndarray,
+    labels: np.ndarray,
   ) -> threats.Parameters:
     """Parameters whose leaves are `[N, attacks, ...]`."""
     context, options = self._context, self._options
@@ -102,11 +124,11 @@ class Source:
         attack,
         *inputs,
         seed=options.seed,
-        ids=rows,
+        ids=ids,
         project=self._fuzzer.bounded,
         chunk_size=options.chunk_size,
       )
-      for attack in self._attacks
+      for attack in chosen
     ]
     if not self._warned:  # Later blocks would only repeat the first one's warnings.
       for warning in (text for _, warnings in made for text in warnings):
@@ -114,6 +136,10 @@ class Source:
         self._warned = True
     by_attack = [result.parameters for result, _ in made]
     return jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *by_attack)
+
+  @functools.cached_property
+  def _sent_context(self) -> Context:
+    return _chunks.on_every_device(self._context, jax.device_count())
 
   def _map(self, function: PyTree, shared: PyTree, table: PyTree) -> PyTree:
     rows, size = functools.partial(_tables.select, table), self._options.chunk_size or 1
@@ -126,19 +152,23 @@ class Source:
 
   def score(self, candidates: Candidates) -> Scored:
     """By the seed filters, and by those whose threshold is a quantile."""
-    wanted = tuple(
+    fuzzer = self._fuzzer
+    filters = tuple(
       part
-      for part in _parts.filters_of(self._fuzzer).values()
-      if part in self._fuzzer.seed_filters or part.drop is not None
+      for part in _parts.filters_of(fuzzer).values()
+      if part in fuzzer.seed_filters or part.drop is not None
     )
-    return Scored(*self._map(_score_one, (_Filters(wanted), self._context), candidates))
+    wanted = _Wanted(filters, fuzzer.feedback if fuzzer.scheduler.admit else None)
+    return self._map(_score_one, (wanted, self._sent_context), candidates)
 
   def quantiles(self, candidates: Candidates, scored: Scored) -> dict[str, float]:
     """The threshold of each filter that drops a share, from the first candidates."""
     rows = _options.calibration_size(self._options, self._fuzzer, self._context.subject)
     first = slice(rows * self.per_origin)
     candidates, scored = _tables.select((candidates, scored), first)
-    if scored.severities is None:
+    if candidates.parameters is None:
+      moved = np.zeros(len(candidates.origins), bool)
+    elif scored.severities is None:
       moved = (candidates.parameters != candidates.origins).any((1, 2, 3))
     else:
       moved = scored.severities > 0

@@ -33,6 +33,8 @@ def check(
   threat = context.budget
   threats.check(threat, split.image_shape)
   _threat_check.check_threat(fuzzer, threat, context.subject)
+  if fuzzer.fresh_attack:
+    attacks.check_threat(fuzzer.fresh_attack, threat)
   if starts is None:
     for attack in seed_attacks:
       attacks.check_threat(attack, threat)

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from twinfuzz_jax import attacks, data, models, threats
-from twinfuzz_jax._runtime import _chunks, _devices, _progress
+from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.fuzzing import _cases, _options, _parts, _snapshot, _stats
 from twinfuzz_jax.fuzzing._engine import (
   _candidates,
   _checks,
   _collector,
+  _display,
   _queue,
   _scheduling,
   _seeds,
@@ -102,34 +103,32 @@ class Campaign:
     self._uncollected: _transfers.Done | None = None
     self._last_cases: _cases.Cases
     self._compiled: set[bool] = set()  # Whether `uneven`, for each program.
+    self._zero = 0.0  # What `_clock` read when `stats.seconds` was zero.
 
   def __iter__(self) -> Iterator[_cases.Cases]:
-    stats = self.stats
-    stats.compile_seconds = 0.0
+    stats, began = self.stats, time.perf_counter()
+    self._seeds.warm_up()
+    stats.compile_seconds = time.perf_counter() - began
     self._uncollected = self._compile(uneven=False)
     self._enqueue(self._uncollected)  # Nothing, but the queue learns the scores' types.
     yield self._collect()
 
-    def clock() -> float:
-      return time.perf_counter() - stats.seed_seconds - stats.compile_seconds
-
-    began = clock() - stats.seconds
+    self._zero = self._clock() - stats.seconds
     running = self._launch() if len(self._ahead.seeds) else self._next()
-    with _progress.bar("fuzzing", self._options.num_cases, "cases") as bar:
-      bar.update(stats.cases)
+    with _display.Display(stats, self._options, self._fuzzer, self._seeds) as display:
       while running:
         asked = time.perf_counter()
         self._uncollected = done = self._devices.wait(running)
         stats.waiting_seconds += time.perf_counter() - asked
         self._remember(done)
-        stats.seconds = clock() - began
+        self._read_clock()
         # The device goes on while the host sorts these cases, unless it needs them.
         if self._cases_may_steer(done):
           self._collect()
         running, cases = self._next(), self._collect()
-        bar.update(len(cases))
-        stats.seconds = clock() - began
+        self._read_clock()
         self._tally.mark()
+        display.update()
         yield cases
     self._tally.close()
 
@@ -166,6 +165,12 @@ class Campaign:
     removed, self._dry_steps, self._dry_visits = _snapshot.unpack(state["counts"])
     self._collector.removed = collections.Counter(removed)
 
+  def _clock(self) -> float:
+    return time.perf_counter() - self.stats.seed_seconds - self.stats.compile_seconds
+
+  def _read_clock(self) -> None:
+    self.stats.seconds = self._clock() - self._zero
+
   def _next(self) -> _transfers.Running | None:
     """Starts the next step on the device, unless the run is over."""
     stats, self._ahead = self.stats, self._no_parents()
@@ -199,6 +204,7 @@ class Campaign:
     options, most = self._options, self.stats.cases + self._collector.at_most(done)
     return bool(
       options.cases_per_seed
+      or self._fuzzer.scheduler.admit
       or most >= (options.num_cases or math.inf)
       or self._dry_steps + 1 >= _DRY_STEPS
     )
@@ -220,17 +226,38 @@ class Campaign:
   def _refill(self) -> str:
     """Lets seeds into the queue; returns why it stays empty, if it does."""
     stats, seeds = self.stats, self._seeds
-    wanted, began = (
-      self._scheduling.intake(stats.steps, self._collect),
-      time.perf_counter(),
-    )
-    drawn = seeds.draw(wanted, cycle=self._fuzzer.mutator is not None)
-    stats.seed_seconds += time.perf_counter() - began
+    drawn = self._admitted() if self._fuzzer.scheduler.admit else self._drawn()
     stats.candidates, stats.seeds = seeds.candidates, seeds.count
     stats.candidates_removed = dict(seeds.removed)
     stats.thresholds = dict(seeds.thresholds)
+    if drawn is None:
+      return "max_seconds"
     self._queue.add(seeds.entries(drawn), stats.steps)
     return "" if len(self._queue) else "exhausted" if seeds.count else "no_seeds"
+
+  def _drawn(self) -> np.ndarray:
+    """The seeds whose turn it is, after any fresh ones."""
+    wanted = self._scheduling.intake(self.stats.steps, self._collect)
+    fresh = np.zeros(0, np.int32)
+    if self._fuzzer.fresh_attack and self._seeds.all_visited:
+      fresh = self._seeds.draw_fresh(min(self._options.batch_size or 1, wanted))
+    began = time.perf_counter()
+    old = self._seeds.draw(wanted - len(fresh), cycle=self._fuzzer.mutator is not None)
+    self.stats.seed_seconds += time.perf_counter() - began
+    return np.concatenate([fresh, old])
+
+  def _admitted(self) -> np.ndarray | None:
+    """The seeds that the scheduler picks; None if time ran out as it screened more."""
+    while True:
+      chosen, wanted = self._scheduling.admit()
+      if not wanted:
+        return chosen
+      size = self._options.batch_size or 1
+      for _ in range(0, wanted, size):
+        self._seeds.screen(size)
+        self._read_clock()
+        if self._limit_reached() == "max_seconds":
+          return None
 
   def _parents(
     self, entries: _queue.Entries, wanted: np.ndarray | None

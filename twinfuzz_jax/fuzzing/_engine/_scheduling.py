@@ -64,6 +64,29 @@ class Scheduling:
     wanted = self._fuzzer.scheduler.intake(self._waiting(step, collect), self._size)
     return min(max(wanted, 0), self._queue.room)
 
+  def admit(self) -> tuple[np.ndarray, int]:
+    """The seeds that are to join the queue, or else how many images to screen first."""
+    queue, seeds, admit = self._queue, self._seeds, self._fuzzer.scheduler.admit
+    assert admit
+    made = slice(seeds.count)
+    idle = ~seeds.retired[made]
+    idle[queue.entries.seeds[queue.order]] = False
+    roster = _schedulers.Roster(
+      seed_state=_tables.select(seeds.feedback_state, made),
+      faults=seeds.faults[made],
+      idle=idle,
+      unscreened=seeds.unscreened,
+      cases_per_seed=self._options.cases_per_seed,
+    )
+    admission = admit(roster, max(self._size - len(queue), 0))
+    if not isinstance(admission, _schedulers.Admission):
+      raise _errors.InputError("A scheduler's admit must return a fuzzing.Admission.")
+    if self._retire(admission.retire):
+      queue.drop_lineages(seeds.retired)
+    ids = self._numbers(admission.seeds, "seeds", "np.flatnonzero(roster.idle)")
+    ids = ids[~seeds.retired[ids]][: queue.room]
+    return ids, min(max(admission.screen, 0), seeds.unscreened)
+
   def choose(
     self, step: int, collect: _Collect
   ) -> tuple[_queue.Entries, np.ndarray | None]:
@@ -94,17 +117,20 @@ class Scheduling:
 
   def _retire(self, seeds: np.ndarray | None) -> bool:
     """Marks these seeds; returns whether any was still in use."""
-    if seeds is None or not np.size(seeds):
-      return False
-    ids, count = np.asarray(seeds), self._seeds.count
-    if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= count:
-      raise _errors.InputError(
-        "A scheduler's `retire=` takes the numbers of seeds, such as "
-        "waiting.seeds[waiting.faults > 0]."
-      )
+    ids = self._numbers(seeds, "retire", "waiting.seeds[waiting.faults > 0]")
     any_new = not self._seeds.retired[ids].all()
     self._seeds.retired[ids] = True
     return any_new
+
+  def _numbers(self, seeds: np.ndarray | None, field: str, example: str) -> np.ndarray:
+    if seeds is None or not np.size(seeds):
+      return np.zeros(0, np.int32)
+    ids, count = np.asarray(seeds), self._seeds.count
+    if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= count:
+      raise _errors.InputError(
+        f"A scheduler's `{field}=` takes the numbers of seeds, such as {example}."
+      )
+    return ids.astype(np.int32)
 
   def _waiting(self, step: int, collect: _Collect) -> _schedulers.Waiting:
     queue, seeds, slots = self._queue, self._seeds, self._queue.order
@@ -138,8 +164,8 @@ class Scheduling:
 
     def rows(part: slice) -> PyTree:
       some = ids[part]
-      parameters = _tables.select(seeds.parameters, some)
-      return parameters, seeds.origins(some), seeds.labels(some), seeds.targets[some]
+      images = (seeds.parameters(some), seeds.origins(some))
+      return *images, seeds.labels(some), seeds.targets[some]
 
     shared, size = (_Static(self._fuzzer), self._context()), self._options.chunk_size
     scores, states = _chunks.map_blocks(

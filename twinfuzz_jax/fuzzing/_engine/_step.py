@@ -148,6 +148,8 @@ def _visit(
   parent = _observation.observe(context, p.parameters, origin, p.labels, p.targets)
   parent = parent.replace(is_seed=p.is_seed)
   entry_state, seed_state = initial_state(fuzzer, parent)
+  if fuzzer.scheduler.admit:  # Screening has made it, so the compiler drops this one.
+    seed_state = p.seed_state
   parent = parent.replace(
     entry_state=jax.tree.map(
       functools.partial(jnp.where, p.is_seed), entry_state, p.entry_state

@@ -55,6 +55,7 @@ class Inputs:
     self.cases_only = cases_only  # They stand in for data that is never read.
     self._settings = s = settings
     self.warnings: list[str] = []
+    self.outsider: models.Classifier | None = None  # One that `evaluate` brings.
     self._splits: dict[str, data.Split] = {}
     # The twins are trained here, from fresh weights or from a pretrained body.
     self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
@@ -250,6 +251,22 @@ class Inputs:
         f"{self.model.num_classes}. Twins must share their classes."
       )
     return twin
+
+  @functools.cached_property
+  def near_chance(self) -> dict[str, evaluation.Accuracy]:
+    """By flag, the user's trained models that do little better than guess."""
+    own = None if self.trains_twins else self.model
+    given = {"--model": self.outsider or own, "--vulnerable": self.vulnerable}
+    found = {}
+    for flag, model in given.items():
+      if model is not None and self.labelled:
+        part = _class_order.quick_sample(model, self.dataset.train)
+        classes = evaluation.predict(model, part, chunk_size=self._settings.chunk_size)
+        accuracy = evaluation.Accuracy.of(classes == part.labels)
+        chance = 1 / model.num_classes
+        if accuracy.value <= chance + 0.15 * (1 - chance):
+          found[flag] = accuracy
+    return found
 
   def _fit(self, model: models.Classifier) -> models.Classifier:
     """Checks a trained model against the data, and gives it the data's class names."""

@@ -23,7 +23,9 @@ from twinfuzz_jax.pipeline.settings import FLAGS, Settings
 
 T = TypeVar("T")
 
+NEAR_CHANCE_SIZE = 32  # Images to attack, if the score would mean nothing anyway.
 _BALLS = ("linf", "l2")
+_SUITES = {"standard": evaluation.standard, "adaptive": evaluation.adaptive}
 OPTIONS = (  # The flags that are fields of `fuzzing.Options`.
   *("num_cases", "max_mutations", "max_seconds", "num_seeds", "correct_only"),
   *("cases_per_seed", "batch_size", "chunk_size", "bfloat16", "seed"),
@@ -191,22 +193,31 @@ class Methods:
   @_once
   def chosen_attacks(self) -> tuple[attacks.Attack, ...]:
     s = self.settings
-    return attacks.named(s.attacks, s.attack_args) if s.attacks else ()
+    is_named = s.attacks and not self.is_clean_only
+    return attacks.named(s.attacks or (), s.attack_args) if is_named else ()
+
+  @property
+  def is_clean_only(self) -> bool:
+    return self.settings.attacks == ["none"]
 
   def suite(self, threat: threats.Threat) -> evaluation.Suite:
     if chosen := self.chosen_attacks:
       for attack in chosen:
         attacks.check_threat(attack, threat)
       return evaluation.Suite(chosen, chosen)
-    if threats.is_ball(threat) and self.settings.suite == "standard":
-      return evaluation.standard()
+    if threats.is_ball(threat) and self.settings.suite in _SUITES:
+      return _SUITES[self.settings.suite]()
     return evaluation.default_suite(threat)
 
   @property
   def attack_size(self) -> int:
+    if self.is_clean_only:
+      return 0
+    if size := self._value("attack_size"):
+      return size
     suite = self.suite(self.leading_threat)
-    default = evaluation.default_attack_size(self._inputs.model, suite)
-    return self._value("attack_size") or default
+    size = evaluation.default_attack_size(self._inputs.model, suite)
+    return min(size, NEAR_CHANCE_SIZE) if self._inputs.near_chance else size
 
   @_once
   def cases(self) -> store.StoredCases:

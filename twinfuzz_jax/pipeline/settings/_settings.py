@@ -116,17 +116,19 @@ class Settings(Values):
     local_to=("evaluate",), part_of="threats")
 
   fuzzer = Flag[str]("twinfuzz", str, _FUZZING,
-    "twinfuzz, robot, cagfuzz, deepxplore, dlfuzz, adapt, deephunter, the controls "
-    "none and noise, or module:factory.", everyday=True, names_contents=True)
+    "twinfuzz; hunt, which breaks most images and needs no twin; robot, cagfuzz, "
+    "deepxplore, dlfuzz, adapt, deephunter, the controls none and noise, or "
+    "module:factory.", everyday=True, names_contents=True)
   fuzzer_args = Flag[dict[str, Any]]({}, v.keywords, _FUZZING,
     "JSON keywords for the fuzzer's factory.", follows=("fuzzer",),
     names_contents=True)
   num_cases = Flag[int | None](None, v.whole(1), _FUZZING,
-    "Stop at so many cases. Default, with no other limit: a tenth of the images.",
-    everyday=True, computed=True)
+    "Stop at so many cases. Default, with no other limit: a tenth of the images, or "
+    "more of a small set; hunt runs until nothing is left.", everyday=True,
+    computed=True)
   max_seconds = Flag[float | None](None, v.number(0), _FUZZING,
-    "Stop after so long in the loop, not counting compilation and seed making.",
-    everyday=True)
+    "Stop after so long in the loop. That counts hunt's screening and fresh seeds, but "
+    "not compilation or the first seeds of other fuzzers.", everyday=True)
   max_mutations = Flag[int | None](None, v.whole(1, 2**53), _FUZZING,
     "Stop after so many mutations. Default: 200 for each case wanted.", computed=True)
   seed_attack = Flag[list[str] | None](None, v.names_or_none, _FUZZING,
@@ -143,7 +145,7 @@ class Settings(Values):
   correct_only = Flag[bool](False, None, _FUZZING,
     "Start only from images that the subject gets right.")
   cases_per_seed = Flag[int | None](None, v.whole(1), _FUZZING,
-    "Retire a seed after so many cases.")
+    "Retire a seed after so many cases. hunt seeks so many wrong classes.")
   batch_size = Flag[int | None](None, v.whole(1, 2**16), _FUZZING,
     "Seeds per fuzzing step. Default: 2048; fewer for a costly model or method, or few "
     "cases.", computed=True)
@@ -211,19 +213,21 @@ class Settings(Values):
     "The most images that the black box is asked about.", everyday=True,
     follows=("model", "black_box"))
 
-  suite = Flag[str | None](None, v.choice("quick", "standard"), _SCORING,
+  suite = Flag[str | None](None, v.choice("quick", "standard", "adaptive"), _SCORING,
     "quick is the worst of two PGD-20 attacks; standard of APGD-CE, targeted APGD and "
-    "Square. Default: quick for run, standard for evaluate.", everyday=True,
-    local_to=("evaluate",))
+    "Square; adaptive scores as standard does, in a fraction of the time. Default: "
+    "quick for run, standard for evaluate.", everyday=True, local_to=("evaluate",))
   attacks = Flag[list[str] | None](None, v.names, _SCORING,
     "In place of a suite, for both scores: fgsm, bim, mim, pgd, pgd_margin, deepfool, "
-    "apgd_ce, apgd_t, square, cw, jsma or module:factory.", local_to=("evaluate",))
+    "apgd_ce, apgd_t, square, cw, jsma, nearest, search or module:factory. none scores "
+    "clean accuracy alone.", local_to=("evaluate",))
   attack_args = Flag[dict[str, Any]]({}, v.keywords, ("run", "fuzz", "evaluate"),
     "JSON keywords for --attacks if that is given, else for --seed_attack.",
     local_to=("evaluate",), follows=("attacks",))
-  attack_size = Flag[int | None](None, v.whole(1), _SCORING,
-    "Test images to attack. Default: 1000, or fewer for a costly model.",
-    everyday=True, local_to=("evaluate",), computed=True)
+  attack_size = Flag[int | None](None, v.whole(1), ("run", "harden", "evaluate"),
+    "Images to attack, in a score and in each of hardening's checks. Default: 1000, or "
+    "fewer for a costly model or suite.", everyday=True, local_to=("evaluate",),
+    computed=True)
   min_clean = Flag[float | None](None, v.number(0, 1), _SCORING,
     _FLOOR.format("clean accuracy"), local_to=("evaluate",))
   min_transfer = Flag[float | None](None, v.number(0, 1), _SCORING,

@@ -12,7 +12,15 @@ _FLAGS = (
 )
 
 
-def _harden(job: Job, start: str) -> store.SavedModel:
+def _check_size(job: Job) -> int:
+  """The directory's own once it has begun, so that scores may take another size."""
+  finished = job.finished.get(HARDENED)
+  key = finished.key if finished else job.workdir.begun.get(HARDENED, {})
+  default = repair.default_check_size(job.inputs.model)
+  return key.get("check_size") or job.settings.attack_size or default
+
+
+def _harden(job: Job, start: str, check_size: int) -> store.SavedModel:
   methods, split = job.methods, job.inputs.split
   made = repair.harden(
     job.model(start),
@@ -21,6 +29,7 @@ def _harden(job: Job, start: str) -> store.SavedModel:
     methods.threat,
     methods.hardener,
     methods.hardening_recipe,
+    attack_size=check_size,
   )
   job.save(HARDENED, made.classifier)
   return {
@@ -36,7 +45,8 @@ def _harden(job: Job, start: str) -> store.SavedModel:
 
 def add_hardening(job: Job) -> None:
   start, recipe = _training.add_start(job), job.methods.hardening_recipe
-  key = job.keys.of(*_FLAGS, start=start, train_batch_size=recipe.batch_size)
-  run = functools.partial(_harden, start=start)
+  own = {"start": start, "check_size": _check_size(job)}
+  key = job.keys.of(*_FLAGS, train_batch_size=recipe.batch_size, **own)
+  run = functools.partial(_harden, **own)  # type: ignore[arg-type]
   # --learning_rate acts only as the default of --harden_learning_rate.
   _training.add_model(job, HARDENED, key, run, [start], covered=["learning_rate"])

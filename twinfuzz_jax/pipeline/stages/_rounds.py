@@ -100,6 +100,10 @@ def _check(job: Job) -> None:
   _retraining.check_own_cases(job)
   if store.is_ranking(job.settings.select) and job.settings.rounds > 1:
     raise _errors.InputError("Each round has new cases, so --select must be a method.")
+  if job.methods.is_clean_only:
+    raise _errors.InputError(
+      "Rounds are judged under attack, so --attacks cannot be none."
+    )
   if not job.inputs.validation:
     raise _errors.InputError("Rounds are judged on validation images. Give more data.")
 

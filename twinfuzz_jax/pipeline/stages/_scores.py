@@ -23,7 +23,7 @@ from twinfuzz_jax.pipeline.engine import Job
 from twinfuzz_jax.pipeline.settings import as_flags
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
-_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)  # Of eps, for the curve.
+_CURVE_POINTS, _CURVE_END = 21, 0.97  # It ends at this quantile of the breaking eps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,12 +120,27 @@ def _by_eps(
   ball: kernels.Budget,
   unbroken: np.ndarray,
 ) -> store.Curve:
-  part = attacked[: max(len(attacked) // 4, 8)]
-  budgets = [ball.scaled(scale) for scale in _SCALES]
-  curve = evaluation.accuracy_by_eps(model, part, budgets, **_keywords(job))
-  curve[_SCALES.index(1) :] &= unbroken[: len(part)]
-  eps = [float(budget.eps) for budget in budgets]
-  return {"eps": eps, "accuracy": curve.mean(1).tolist(), "size": len(part)}
+  """The curve, on a scale that ends where nearly all images have been broken."""
+  size, limit = job.settings.chunk_size, float(ball.eps)
+  needed = evaluation.breaking_eps(model, attacked, ball.norm, chunk_size=size)
+  needed = np.where(
+    unbroken, needed.astype(float), np.minimum(needed, limit, dtype=float)
+  )
+  right = needed[needed > 0]
+  found = right[np.isfinite(right)]
+  end = float(f"{np.quantile(found, _CURVE_END):.2g}") if len(found) else limit
+  eps = sorted(
+    {limit, *(float(f"{e:.6g}") for e in np.linspace(0, end, _CURVE_POINTS))}
+  )
+  median = float(np.median(right)) if len(right) else np.inf
+  return {
+    "eps": eps,
+    "accuracy": [float(np.mean(needed > each)) for each in eps],
+    "size": len(attacked),
+    "norm": ball.norm,
+    "median": median if np.isfinite(median) else None,
+    "by_image": [float(f"{e:.4g}") if np.isfinite(e) else None for e in needed],
+  }
 
 
 def _of_threat(
@@ -154,9 +169,30 @@ def _by_class(labels: np.ndarray, right: np.ndarray, count: int) -> list[float |
   return [n / size if size else None for n, size in zip(correct, sizes, strict=True)]
 
 
+def _clean_only(
+  job: Job, model: models.Classifier, test: data.Split
+) -> store.ScoreStage:
+  labels = test.require_labels()
+  right = evaluation.predict(model, test, chunk_size=job.settings.chunk_size) == labels
+  return {
+    "clean": _pack(right),
+    "white_box": {},
+    "per_class": _by_class(labels, right, model.num_classes),
+    "per_class_white_box": [None] * model.num_classes,
+    "broken": {},
+    "by_eps": None,
+    "threats": {},
+    "bad_gradients": 0,
+    "warnings": [],
+    "attacks": [],
+  }
+
+
 def score(job: Job, scored: Scored, split: str) -> store.ScoreStage:
   """Attacks a model under each threat. White-box accuracy is the worst of them."""
   methods, model, test = job.methods, scored.classifier(job), job.inputs.split(split)
+  if methods.is_clean_only:
+    return _clean_only(job, model, test)
   attacked, by_eps = test.first(methods.attack_size), None
   withstood: dict[str, np.ndarray] = {}  # By the ball's attacks, and by other threats.
   by_threat: dict[str, store.ThreatScores] = {}

@@ -59,6 +59,8 @@ def _suite_names(job: Job) -> tuple[str, str]:
   for threat in methods.threats_by_name.values():
     methods.suite(threat)  # It refuses attacks that cannot work under the threat.
   shown = named = str(s.suite) if threats.is_ball(methods.leading_threat) else "search"
+  if methods.is_clean_only:
+    return "none", "none"
   if s.attacks:
     both = job.fingerprints.attacks(methods.chosen_attacks * 2)  # Transfer, white-box.
     shown, named = ",".join(s.attacks), f"attacks-{hashed(both)['sha256']}"
@@ -69,6 +71,8 @@ def _suite_names(job: Job) -> tuple[str, str]:
 
 def _transfer_source(job: Job, scored: Sequence[Scored]) -> str | None:
   """The earliest model, which the transfer set is frozen on; None for a lone model."""
+  if job.methods.is_clean_only:
+    return None
   if job.has(VULNERABLE) or job.settings.vulnerable:
     return VULNERABLE
   if any(map(job.has, MODELS)) or (scored[0].extra and job.has("fuzz")):
@@ -92,12 +96,13 @@ def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
     job.add(stage(frozen, title, with_twin, freeze, [source], [file]))
 
   evaluations: list[store.Evaluation] = []
+  verb = "Scoring" if job.methods.is_clean_only else "Attacking"
   for model in scored:
     name, identity = model.name, model.identity(job)
     after, stages = [] if model.extra else [name], {"score": f"score/{identity}/{tag}"}
     score = functools.partial(_scores.score, scored=model, split=split)
     own = with_twin if name == VULNERABLE else key
-    job.add(stage(stages["score"], f"Attacking the model `{name}`", own, score, after))
+    job.add(stage(stages["score"], f"{verb} the model `{name}`", own, score, after))
     if source:
       stages |= {"frozen": frozen, "transfer": f"transfer/{source}/{identity}/{tag}"}
       transfer = functools.partial(_scores.transfer, scored=model, frozen_file=file)
