@@ -238,6 +238,9 @@ def test_no_deephunter_lineage_has_two_affine_steps(twins, sample):
   spy = hunter.replace(case_filters=[], scores={**hunter.scores, "gap": gap})
   cases, stats = fuzz(spy, twins[0], sample.train, num_cases=3000, batch_size=16)
   assert set(cases.scores["affine_steps"]) == {0, 1}
+  is_affine = np.isin(cases.scores["threat"], _transformations.AFFINE)
+  assert 0 < is_affine.sum() < len(cases)
+  assert cases.scores["affine_steps"][is_affine].all()
   gaps = abs(cases.scores["gap"]).reshape(len(cases), -1)
   assert ((gaps.max(1) < 0.2) | ((gaps > 0.5 / 255).mean(1) < 0.02)).all()
   assert stats.queued > 500

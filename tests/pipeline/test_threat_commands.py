@@ -36,12 +36,12 @@ def here(tmp_path, monkeypatch, twins):
 def test_a_users_threat_scores_as_its_closed_form_says():
   # Classes lie at 20, 40, 60 and 80, so one breaks when it is darkened by over 10.
   flags = (*EVALUATE[:2], brightness.folders("abcd"), brightness.model(range(4)))
-  said = twinfuzz(*flags, "--threats=mine:Darken=0.2", "--workdir=w").out
+  said = twinfuzz(*flags, "--threats=mine:Darken=0.22", "--workdir=w").out
   scores = results("w")["models"]["model"]
   found = scores["threats"]["mine:Darken"]
-  assert found["levels"] == pytest.approx([0, 0.04, 0.08, 0.12, 0.16, 0.2])
-  assert found["by_level"] == [1, 1, 1, 1, 0.75, 0.5]
-  assert (found["worst_case"], found["limit"], found["images"]) == (0.5, 0.2, 24)
+  assert found["levels"] == pytest.approx(np.linspace(0, 0.22, 6))
+  assert found["by_level"] == [1, 1, 1, 0.75, 0.5, 0.5]
+  assert (found["worst_case"], found["limit"], found["images"]) == (0.5, 0.22, 24)
   assert scores["white_box"] == {"worst_case": 0.5, "mine:Darken": 0.5}
   assert "mine:Darken up to 0.2" in said and "Linf" not in said
   assert "Under mine:Darken up to 0.2" in pathlib.Path("w/report.html").read_text()
@@ -135,9 +135,42 @@ def test_fuzz_harden_and_evaluate_chain_under_a_threat(threat):
     ("evaluate --threats=rotation --attacks=square", "not under the threat rotation"),
     ("evaluate --threats=argparse:Namespace", "lacks sample"),
     ("fuzz --threats=rotation --fuzzer=deephunter", "rotation"),
-    ("harden --threats=rotation,linf", "one threat at a time"),
+    ("harden --threats=camera=2", "takes no limit"),
+    ("evaluate --threats=jpeg=5", "40 to 100"),
+    ("evaluate --threats=jpeg --min_threats=blur=0.5", "threat of --min_threats"),
+    ("evaluate --min_threats=0.5", "needs --threats"),
+    ("evaluate --min_cases=0.5", "needs some --cases"),
+    ("evaluate --max_drop=0.1", "needs a --baseline"),
+    ("evaluate --baseline=lenet", "holds no scores"),
   ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(arguments, message):
   assert message in twinfuzz(*arguments.split(), *SMALL, "--workdir=w", code=2).err
   assert not pathlib.Path("w").exists()
+
+
+@pytest.mark.slow
+def test_cases_under_several_threats_name_their_own():
+  flags = ("--fuzzer=hunt", "--threats=contrast,rotation,pixelate", "--level=5")
+  twinfuzz("fuzz", *SMALL, *flags, "--workdir=w")
+  cases = store.read("w").cases()
+  assert {"contrast", "rotation"} <= set(cases.scores["threat"])
+  turned = cases.scores["threat"] == "rotation"
+  angles = cases.scores["parameters/rotation"][turned]
+  np.testing.assert_array_equal(cases.scores["severity"][turned], abs(angles))
+  with open("w/faults.csv") as file:
+    assert [row["threat"] for row in csv.DictReader(file)] == [*cases.scores["threat"]]
+
+
+@pytest.mark.slow
+def test_run_takes_several_threats_with_a_ball_among_them():
+  flags = ("--threats=contrast,impulse_noise,linf", "--epochs=1", "--retrain_epochs=1")
+  flags += ("--num_cases=20", "--harden_epochs=3", "--attacks=search")
+  twinfuzz("run", *SMALL, *flags, "--workdir=w")
+  found = results("w")
+  assert (found["fuzz"]["cases"], found["config"]["hardener"]) == (20, "augment")
+  assert [*found["models"]["hardened"]["threats"]] == [
+    "contrast",
+    "impulse_noise",
+    "linf",
+  ]

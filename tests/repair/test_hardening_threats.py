@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from twinfuzz_jax import InputError, data, fuzzing, models, repair, threats, training
+from twinfuzz_jax import (
+  InputError,
+  data,
+  evaluation,
+  fuzzing,
+  kernels,
+  models,
+  repair,
+  threats,
+  training,
+)
 from twinfuzz_jax.repair import _corpus, _harden
 
 SHAPE = (8, 8, 1)
@@ -90,6 +100,7 @@ def worst_case(model, split, threat):
     (Brighten(), None),
     pytest.param(Posterised(), None, marks=pytest.mark.slow),
     pytest.param(Brighten(), repair.pgd(steps=2), marks=pytest.mark.slow),
+    pytest.param(Brighten(), repair.augment(Brighten()), marks=pytest.mark.slow),
   ],
 )
 def test_hardening_withstands_a_users_threat(threat, hardener):
@@ -163,3 +174,29 @@ def test_a_hardener_that_cannot_work_refuses_by_name():
     repair.harden(
       model, split, split, threats.rotation(), repair.Hardener(pixels, name="dim")
     )
+
+
+@pytest.mark.slow
+def test_a_ball_and_other_threats_are_learnt_together():
+  split, fresh = brightness_task(), models.wrap(Linear(), SHAPE)
+  ball, brighten = kernels.Budget(0.01), Brighten()
+  noise = threats.built_in("noise", SHAPE, limit=0.01)
+  threat = threats.any_of({"brighten": brighten, "noise": noise, "linf": ball})
+  recipe = training.Recipe(epochs=24, batch_size=64, learning_rate=0.05)
+  made = repair.harden(fresh, split, split[:32], threat, recipe=recipe)
+  assert worst_case(made.classifier, split, brighten) > 0.9
+  assert evaluation.evaluate(made.classifier, split, ball).white_box.value > 0.9
+
+
+def test_built_in_threats_choose_their_length_and_a_gentle_rate():
+  camera = threats.any_of(threats.camera((32, 32, 3)))
+  resnet = models.create("resnet20", (32, 32, 3), 10)
+  assert repair.default_epochs(kernels.Budget(0.1), resnet, 50_000) == 35
+  assert repair.default_epochs(camera, resnet, 50_000) < 5
+  assert repair.default_epochs(camera, resnet, 500) == 35
+  imported, hardener = models.wrap(Linear(), SHAPE), repair.corpus(camera)
+  long, short = (
+    repair.with_defaults(training.Recipe(), hardener, imported, images, camera)
+    for images in (20_000, 200)
+  )
+  assert short.learning_rate < long.learning_rate / 4 < 1e-3

@@ -121,10 +121,32 @@ def test_an_attack_stuck_without_a_slope_gets_a_warning():
   assert "parameters of slow" in scores.warnings[0]
 
 
-def test_accuracy_by_level_changes_each_image_as_much_as_its_level_allows():
-  right = evaluation.accuracy_by_level(MODEL, SPLIT, Dusk(0.6))
-  shares = np.linspace(0, 0.6, 6)[:, None]
-  np.testing.assert_array_equal(right, LEVELS * (1 - shares) > 0.3)
+def probe(threat, draws):
+  judge, right = evaluation.judge_by(MODEL, 4), np.ones(len(SPLIT), bool)
+  return evaluation.probe(
+    judge, SPLIT, right, threat, draws=draws, seed=0, chunk_size=4
+  )
+
+
+def test_a_probe_tries_each_level_and_finds_the_mildest_fault():
+  found, shares = probe(Darken(0.48), 12), np.linspace(0, 0.48, 6)
+  np.testing.assert_array_equal(found.by_level, np.outer(LEVELS, 1 - shares) > 0.3)
+  np.testing.assert_array_equal(found.broken, np.flatnonzero(LEVELS * 0.52 < 0.3))
+  least = 1 - 0.3 / LEVELS[found.broken]
+  np.testing.assert_allclose(found.faults.severities, least + 0.48 / 64, atol=0.013)
+  np.testing.assert_array_equal(evaluation.predict(MODEL, found.faults.images), 1)
+
+
+@pytest.mark.slow
+def test_a_probe_finds_a_fault_that_no_level_shows():
+  class Dip(Darken):
+    def apply(self, origin, share):
+      return origin * (1 - 0.9 * (abs(share - 0.25) < 0.04))
+
+  found = probe(Dip(), 48)
+  assert found.by_level.all()
+  assert len(found.broken) == len(SPLIT)
+  assert (abs(found.faults.severities - 0.25) < 0.04).all()
 
 
 def test_fol_needs_a_ball_or_the_l2_norm():

@@ -106,14 +106,18 @@ def test_levels_are_a_threats_own_or_fifths_of_its_limit():
 
 
 def test_a_name_gives_a_threat_at_its_limit_or_level():
-  assert threats.named("rotation", 15, 3).limit == 15
-  assert threats.named("rotation", None, 2).limit == 12
-  assert threats.named("user_threats:Darken", None, 3) == Darken(0.5)
-  assert threats.named("user_threats:Darken", 0.2, 3) == Darken(0.2)
-  with pytest.raises(InputError, match="from 0 to 180"):
-    threats.named("rotation", -1, 3)
-  with pytest.raises(InputError, match="Did you mean rotation"):
-    threats.named("rotate", None, 3)
+  assert threats.named("rotation", SHAPE, 3, 15).limit == 15
+  assert threats.named("rotation", SHAPE, 2, None).limit == 12
+  assert threats.named("spatial", SHAPE, None, None).limit == 30
+  assert threats.named("jpeg", SHAPE, None, 65).limit == 2
+  assert threats.named("shot_noise", SHAPE, None, 1000).limit == pytest.approx(0.5)
+  assert threats.named("user_threats:Darken", SHAPE, 3, None) == Darken(0.5)
+  assert threats.named("user_threats:Darken", SHAPE, 3, 0.2) == Darken(0.2)
+  refusals = [("rotation", -1, "0 to 180"), ("jpeg", 10, "40 to 100")]
+  refusals += [("rotate", None, "Did you mean rotation"), ("colour", None, "three")]
+  for name, limit, reason in refusals:
+    with pytest.raises(InputError, match=reason):
+      threats.named(name, SHAPE, 3, limit)
 
 
 class NoPytree:

@@ -96,6 +96,11 @@ def _has_bad_gradient(
   return ~(finite & jnp.array([leaf.any() for leaf in leaves]).any())
 
 
+def _is_sampled(threat: threats.Threat) -> bool:
+  """The catalogue's threats have few parameters, so a search needs no gradient."""
+  return isinstance(threat, threats.BuiltIn | threats.AnyOf)
+
+
 def _attack_one(setup: _Setup, row: _Row) -> _Judged:
   # An attack stops at a margin far below the rounding of a GPU's or TPU's default
   # products, so it must search at the precision that its result is judged at.
@@ -121,10 +126,11 @@ def _attack_and_judge(setup: _Setup, row: _Row) -> _Judged:
     clipped = threat.severity(image, pixels) > 1.001 * radius + 1e-5
     bad, parameters = _has_bad_gradient(setup, image, label, image), None
   else:
-    clipped = threat.severity(image, proposed) > 1.001 * severity + 1e-5
+    wanted, kept = (threats.strength(threat, image, p) for p in (proposed, parameters))
+    clipped = wanted > 1.001 * kept + 1e-5
     # Not at the clean image, where a threat such as blur has no slope.
     bad = jnp.bool(False)
-    if threats.is_differentiable(threat):
+    if threats.is_differentiable(threat) and not _is_sampled(threat):
       bad = ~success & _has_bad_gradient(setup, image, label, parameters)
   # A minimal attack knows no budget: past it, the attack has simply failed.
   clipped &= not attack.minimal

@@ -13,10 +13,12 @@ from twinfuzz_jax.attacks import _attack
 _TEMPERATURE = (0.25, 0.001)  # At first, several wrong classes steer together.
 _STEP = (1.0, 0.02)  # As a share of the radius.
 _MOST_CHANGE = (0.5, 0.005)  # Of the radius in one step, once there is an error.
+_LEAST_GROWTH = 1.15  # Of the radius in one step, until there is an error.
 
 
 class _State(NamedTuple):
   image: jax.Array
+  radius: jax.Array
   nearest: jax.Array  # The nearest error so far,
   distance: jax.Array  # and how far it is; infinite if there is none.
 
@@ -75,18 +77,22 @@ def nearest(*, steps: int = 50) -> _attack.Attack:
         jnp.isfinite(best),
         jnp.minimum(distance + jnp.clip(change, -most * best, most * best), best),
         # Where the gradient all but vanishes, that estimate is far too long.
-        distance + jnp.minimum(1.1 * change, jnp.maximum(distance, first_reach)),
+        jnp.maximum(
+          distance + jnp.minimum(1.1 * change, jnp.maximum(distance, first_reach)),
+          _LEAST_GROWTH * s.radius,
+        ),
       )
       length = jnp.maximum(size * radius, radius - distance)
       return _State(
         kernels.mutate(s.image, direction, length, image, kernels.Budget(radius, norm)),
+        radius,
         jnp.where(is_nearer, s.image, s.nearest),
         best,
       )
 
     noise = jax.random.normal(key, image.shape)
     first_reach = 0.1 * kernels.length(jnp.ones_like(image), norm)
-    start = _State(image, image, jnp.array(jnp.inf))
+    start = _State(image, jnp.zeros(()), image, jnp.array(jnp.inf))
     return jax.lax.fori_loop(0, steps + 1, step, start).nearest
 
   return _attack.Attack(

@@ -44,6 +44,8 @@ def _run(arguments: Sequence[str]) -> int:
   given, operands = _flags.parse(command, rest)
   _progress.log.setLevel(logging.WARNING if given.get("quiet") else logging.INFO)
 
+  if command == "scan":
+    _progress.log.info("Loading the model and the images")
   # JAX takes seconds to import, so only real work does.
   import jax
 

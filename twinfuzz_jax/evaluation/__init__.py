@@ -1,13 +1,20 @@
 """Clean, transfer and white-box accuracy, with intervals; and coverage."""
 
-from twinfuzz_jax.evaluation._accuracy import Accuracy, paired_difference, predict
+from twinfuzz_jax.evaluation._accuracy import (
+  Accuracy,
+  Judge,
+  judge_by,
+  paired_difference,
+  predict,
+)
 from twinfuzz_jax.evaluation._coverage import (
   Criterion,
   coverage,
   coverage_blocks,
   neuron_ranges,
 )
-from twinfuzz_jax.evaluation._curves import accuracy_by_level, breaking_eps
+from twinfuzz_jax.evaluation._nearest import breaking_eps, nearest_faults
+from twinfuzz_jax.evaluation._probe import Probed, probe, to_bytes
 from twinfuzz_jax.evaluation._scores import (
   Scores,
   Suite,
@@ -21,6 +28,7 @@ from twinfuzz_jax.evaluation._scores import (
   standard,
   transferred,
 )
+from twinfuzz_jax.evaluation._warnings import about_one_class
 
 # The other names above serve this project's own layers, and may change.
 __all__ = [

@@ -1,10 +1,12 @@
 """Predictions, and accuracies with their uncertainty."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy import special
 
 from twinfuzz_jax import data, kernels, models
 from twinfuzz_jax._runtime import _chunks, _devices
@@ -42,18 +44,50 @@ class Accuracy(NamedTuple):
     return (low if k else 0.0), (high if k < n else 1.0)
 
 
-def paired_difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
-  """`mean(a) - mean(b)` over the same images, and Agresti and Min's 95% interval."""
+def paired_difference(
+  a: np.ndarray, b: np.ndarray, comparisons: int = 1
+) -> tuple[float, float, float]:
+  """`mean(a) - mean(b)` over the same images, and Agresti and Min's 95% interval.
+
+  Bonferroni's correction widens it, so that so many such intervals hold together.
+  """
+  z = _Z if comparisons == 1 else -special.ndtri(0.025 / comparisons)
   gained, lost = np.count_nonzero(a & ~b), np.count_nonzero(b & ~a)
   n = len(a) + 2
   centre = (gained - lost) / n
-  reach = _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
+  reach = z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
   return float((gained - lost) / len(a)), float(centre - reach), float(centre + reach)
 
 
-def _predict_one(classifier: models.Classifier, image: jax.Array) -> jax.Array:
+# Labelled images -> each one's class, and its margin: above 0 if that class is wrong.
+Judge = Callable[[data.Split], tuple[np.ndarray, np.ndarray]]
+
+
+def _judge_one(
+  classifier: models.Classifier, row: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
   with jax.default_matmul_precision(_devices.policy().judging_precision):
-    return kernels.top_class(classifier(image))
+    logits = classifier(row[0])
+    return kernels.top_class(logits), kernels.margin(logits, row[1])
+
+
+def judge_by(classifier: models.Classifier, chunk_size: int | None) -> Judge:
+  size = classifier.chunk_size if chunk_size is None else chunk_size
+  placed = _chunks.on_every_device(classifier, jax.device_count())
+
+  def judge(split: data.Split) -> tuple[np.ndarray, np.ndarray]:
+    classifier.check_shape(split.image_shape)
+    labels = np.zeros(len(split), np.int32) if split.labels is None else split.labels
+    return _chunks.map_blocks(
+      _judge_one,
+      placed,
+      lambda part: (split.take(part), labels[part]),
+      len(split),
+      size,
+      "classifying",
+    )
+
+  return judge
 
 
 def predict(
@@ -64,8 +98,4 @@ def predict(
 ) -> np.ndarray:
   """Each image's class, at the highest precision; -1 where a logit is not finite."""
   split = images if isinstance(images, data.Split) else data.from_arrays(images)
-  classifier.check_shape(split.image_shape)
-  size = classifier.chunk_size if chunk_size is None else chunk_size
-  return _chunks.map_blocks(
-    _predict_one, classifier, split.take, len(split), size, "classifying"
-  )
+  return judge_by(classifier, chunk_size)(split)[0]

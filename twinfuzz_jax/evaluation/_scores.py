@@ -72,7 +72,11 @@ def default_suite(threat: threats.Threat) -> Suite:
   """`quick()` for a norm's ball, and `attacks.search()` under any other threat."""
   if threats.is_ball(threat):
     return quick()
-  return Suite((attacks.search(),), (attacks.search(),))
+  if isinstance(threat, threats.AnyOf):  # A gradient would pass through every member.
+    search = attacks.search(samples=threat.draws, steps=0)
+  else:
+    search = attacks.search(samples=threats.draws_of(threat))
+  return Suite((search,), (search,))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

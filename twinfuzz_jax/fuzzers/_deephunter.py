@@ -10,8 +10,8 @@ from twinfuzz_jax import data, evaluation, fuzzing, models
 from twinfuzz_jax.fuzzers import _shared, _transformations
 from twinfuzz_jax.fuzzing import Observation
 
-# Four affine transformations, then contrast, brightness, blur and noise.
-_ODDS = np.array([4.0, 1, 1, 1, 1])
+_NAMES = (*_transformations.AFFINE, "contrast", "brightness", "blur", "noise")
+_ODDS = np.array([4.0, 1, 1, 1, 1])  # Of any affine one, and of each of the others.
 _ACCEPTANCE = np.array([0.8, 0.6, 0.4, 0.2])  # By how often an entry was chosen.
 
 
@@ -20,6 +20,11 @@ class Lineage(NamedTuple):
   affine_steps: jax.Array
   changed: jax.Array  # The L0 distance from before that step,
   largest: jax.Array  # and the Linf distance.
+
+
+class Visit(NamedTuple):
+  blurs: jax.Array  # Of the parent. They are costly, so all its children share them.
+  made_by: jax.Array  # A child's last transformation, as an index into `_NAMES`.
 
 
 def _distances(image: jax.Array, reference: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -64,14 +69,14 @@ def deephunter(
 
   def step(parent: Observation, key: jax.Array) -> Observation:
     image, past, keys = parent.image, parent.entry_state, jax.random.split(key, 6)
-    both = _transformations.affine(
+    both, which = _transformations.affine(
       keys[0], jnp.concatenate([image, past.reference], -1)
     )
     moved, reference = jnp.split(both, 2, -1)
     by_pixel = [
       _transformations.contrast(keys[1], image),
       _transformations.brightness(keys[2], image),
-      jax.random.choice(keys[3], parent.visit_state),
+      jax.random.choice(keys[3], parent.visit_state.blurs),
       _transformations.noise(keys[4], image),
     ]
     candidates = jnp.clip(jnp.stack([moved, *by_pixel]), 0, 1)
@@ -88,6 +93,9 @@ def deephunter(
     return parent.replace(
       image=jnp.where(valid.any(), candidates[chosen], image),
       entry_state=jax.tree.map(lambda a, b: jnp.where(is_affine, a, b), after, past),
+      visit_state=parent.visit_state._replace(
+        made_by=jnp.where(chosen == 0, which, chosen + len(_transformations.AFFINE) - 1)
+      ),
     )
 
   return fuzzing.Fuzzer(
@@ -102,7 +110,7 @@ def deephunter(
       init=lambda seed: Lineage(
         seed.origin, jnp.int32(0), jnp.int32(0), jnp.float32(0)
       ),
-      begin=lambda parent, _: _transformations.blurs(parent.image),
+      begin=lambda parent, _: Visit(_transformations.blurs(parent.image), jnp.int32(0)),
     ),
     case_filters=[
       fuzzing.Filter("misclassified", lambda child: child.prediction != child.label)
@@ -114,6 +122,10 @@ def deephunter(
     scheduler=fuzzing.weighted_pool(
       lambda w: np.log(_ACCEPTANCE[np.minimum(w.visits, 3)])
     ),
-    scores={"affine_steps": lambda observation: observation.entry_state.affine_steps},
+    scores={
+      "affine_steps": lambda observation: observation.entry_state.affine_steps,
+      "threat": lambda observation: observation.visit_state.made_by,
+    },
+    categories={"threat": _NAMES},
     bounded=False,
   )

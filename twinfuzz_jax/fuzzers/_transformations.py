@@ -5,22 +5,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from twinfuzz_jax import threats
 
-def affine(key: jax.Array, image: jax.Array) -> jax.Array:
-  """A translation, scaling, shear or rotation about the centre, filling with black."""
+AFFINE = ("shift", "zoom", "shear", "rotation")
+
+
+def affine(key: jax.Array, image: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """One of `AFFINE` about the centre, filling with black; and which one."""
   kind, u = jax.random.uniform(key, (2,))
   moves, scales, shears, turns = jnp.floor(4 * kind) == jnp.arange(4)
   shift = moves * (jnp.floor(6 * u) - 3)
   shrink = 1 / jnp.where(scales, 0.7 + 0.4 * u, 1)
   shear, angle = shears * (1.1 * u - 0.6), turns * jnp.radians(99 * u - 50)
   cos, sin = shrink * jnp.cos(angle), shrink * jnp.sin(angle)
-  # It maps each output position to the input position that it reads.
-  matrix = jnp.array([[cos, -sin, 0], [sin + shear, cos, 0], [0, 0, 1]])
-  centre = jnp.array([*((n - 1) / 2 for n in image.shape[:2]), 0])
-  offset = centre - matrix @ centre - shift * jnp.array([1, 1, 0])
-  return jnp.asarray(
-    dm_pix.affine_transform(image, matrix, offset=offset, mode="constant")
-  )
+  matrix = jnp.array([[cos, -sin], [sin + shear, cos]])
+  moved = threats.warp(image, matrix, -shift * jnp.ones(2), black=True)
+  return moved, jnp.floor(4 * kind).astype(int)
 
 
 def contrast(key: jax.Array, image: jax.Array) -> jax.Array:

@@ -120,7 +120,10 @@ def _room_left(seed: Observation) -> jax.Array:
   if threats.is_ball(threat := seed.budget):
     return jnp.fmax(1 - seed.distance / threat.eps, 0.03)
   edge = threats.at_edge(threat, jax.random.key(0), seed.origin)
-  return jnp.fmax(1 - seed.severity / threat.severity(seed.origin, edge), 0.03)
+  used, most = (
+    threats.strength(threat, seed.origin, p) for p in (seed.parameters, edge)
+  )
+  return jnp.fmax(1 - used / most, 0.03)
 
 
 def _scramble(move: threats.Parameters, key: jax.Array) -> threats.Parameters:

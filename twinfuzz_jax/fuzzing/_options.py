@@ -9,9 +9,9 @@ from twinfuzz_jax._runtime import _devices
 from twinfuzz_jax.fuzzing import _parts, _schedulers
 
 _MUTATIONS_PER_CASE = 200
-# With no limit given, a run has about this many steps, so that feedback comes to act.
-_DEFAULT_STEPS = 10
-_SMALL_RUN = 5000  # Cases.
+# With no limit given, a run has this many steps or more, so that feedback can act.
+_DEFAULT_STEPS = 5
+_SMALL_RUN = 10_000  # Cases.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class Options:
   """How to fuzz. It stops at the first limit, or once it finds nothing new.
 
   With no limit given, `num_cases` is a tenth of the images to start from, or on a small
-  model up to half of them and 5,000. `fuzzers.hunt` then runs until nothing is left.
+  model one for each, up to 10,000. `fuzzers.hunt` then runs until nothing is left.
 
   Attributes:
     max_mutations: By default 200 for each case wanted.
@@ -84,8 +84,8 @@ def calibration_size(
 
 
 def _default_cases(subject: models.Classifier, images: int) -> int:
-  affordable = 4 * _devices.POLICIES["cpu"].fuzzing_batch(subject.multiply_adds)
-  return max(images // 10, min(images // 2, affordable, _SMALL_RUN), 1)
+  batch = _devices.POLICIES["cpu"].fuzzing_batch(subject.multiply_adds)
+  return max(images // 10, min(images, _DEFAULT_STEPS * batch, _SMALL_RUN), 1)
 
 
 def with_defaults(

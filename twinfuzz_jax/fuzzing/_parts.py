@@ -165,6 +165,8 @@ class Fuzzer:
     fresh_attack: Once every seed has been visited, this attack makes a batch of new
       candidates at each step, from the images that have given no seed. It should start
       at random. Its time counts in `Stats.seconds`.
+    categories: For any of `scores` that is an index, the names that it stands for.
+      Cases store the name.
   """
 
   mutator: Mutator | None
@@ -185,6 +187,7 @@ class Fuzzer:
   needs_ball: bool = False
   name: str = ""
   fresh_attack: attacks.Attack | None = None
+  categories: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
   def __post_init__(self) -> None:
     check_calls(self, prepare="subject, split, seed", check="subject")

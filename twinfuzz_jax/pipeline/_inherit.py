@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from twinfuzz_jax import models, store
 from twinfuzz_jax.pipeline.engine import MODELS
-from twinfuzz_jax.pipeline.settings import FLAGS, GATES, Given, Settings, where
+from twinfuzz_jax.pipeline.settings import FLAGS, GATES, SCORING, Given, Settings, where
 
 _NOT_INHERITED = where(lambda flag: not flag.inherited)
+_KEEP_THEIR_OWN = ("scan", "prioritize")  # These alone can also use a black box.
+_SCAN_SECONDS, _SCAN_PICTURES = 300.0, 100
 
 
 class ResolvedFlags(NamedTuple):
@@ -46,9 +48,11 @@ def _merge(old: Given, new: Given) -> Given:
   return _without(old, stale) | new
 
 
-def _swapped(flags: Given) -> Given:
-  """Brings the values that `prioritize` keeps apart to the front, or puts them back."""
-  names = {n: f"prioritize.{n}" for n in where(lambda f: "prioritize" in f.local_to)}
+def _swapped(flags: Given, command: str) -> Given:
+  """Brings the values that a command keeps apart to the front, or puts them back."""
+  if command not in _KEEP_THEIR_OWN:
+    return flags
+  names = {n: f"{command}.{n}" for n in where(lambda f: command in f.local_to)}
   names |= {stored: name for name, stored in names.items()}
   return {names.get(name, name): value for name, value in flags.items()}
 
@@ -71,8 +75,8 @@ def resolve(
     if given[name] not in models.ARCHITECTURES and os.path.exists(path):
       given[name] = os.path.abspath(path)
   inherited = workdir.flags if workdir.commands else _without(source.flags, ["label"])
-  ranking, scoring = command == "prioritize", command == "evaluate"
-  inherited = _swapped(inherited) if ranking else inherited
+  ranking, scoring = command == "prioritize", command in SCORING
+  inherited = _swapped(inherited, command)
 
   has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}
   known = (None, *models.ARCHITECTURES, inherited.get("model"))
@@ -81,25 +85,32 @@ def resolve(
     extra_model = {n: v for n, v in given.items() if n == "model" or FLAGS[n].of_model}
   shared = _without(given, extra_model)
 
-  local = set(where(lambda flag: scoring and command in flag.local_to))
+  local = set(where(lambda flag: command == "evaluate" and command in flag.local_to))
   if shared.get("cases") == "none":
     local.add("cases")
   passed_on = _merge(inherited, _without(shared, {*local, *_NOT_INHERITED}))
   # Cases named for retraining are not thereby to be scored on, and the floors of
-  # rounds are no gate. Only `prioritize` can use a black box.
+  # rounds are no gate.
   effective = _merge(_without(inherited, ["cases", *GATES] if scoring else []), shared)
-  if not ranking:
+  if command not in _KEEP_THEIR_OWN:
     effective = _without(effective, ("black_box", "max_queries"))
+  if command == "scan":
+    ball = [] if effective.get("black_box") else [effective.get("norm", "linf")]
+    defaults = {"max_seconds": _SCAN_SECONDS, "export_faults": _SCAN_PICTURES}
+    effective = {"threats": ["camera", *ball]} | defaults | effective
+  if isinstance(floors := effective.get("min_threats"), dict):
+    effective.setdefault("threats", list(floors))
   effective.setdefault("suite", "standard" if scoring else "quick")
   typed = given if source is workdir else effective | extra_model
   only_ranks = {*source.stages, *workdir.stages} <= {"ranking"}
   if ranking and only_ranks and _needs_no_data(Settings(effective)):
     effective = {"dataset": effective["cases"], **effective}
+  own = where(lambda flag: command == "scan" and command in flag.local_to)
   return ResolvedFlags(
     effective=effective,
     extra_model=extra_model,
-    binding=shared.keys() - local - {"cases"},
-    passed_on=_swapped(passed_on) if ranking else passed_on,
+    binding=shared.keys() - local - {"cases", *own},
+    passed_on=_swapped(passed_on, command),
     flagfile=effective | extra_model if scoring and not has_subject else passed_on,
     typed=_without(typed, set(_NOT_INHERITED) - {"chunk_size"}),
     cases_only=ranking and effective.get("dataset") == effective.get("cases", False),

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection
 
 from twinfuzz_jax import _errors, _plugins, store
-from twinfuzz_jax.pipeline import engine, stages
+from twinfuzz_jax.pipeline import _gate, engine, stages
 from twinfuzz_jax.pipeline.engine import (
   CONTROL,
   GIVEN,
@@ -14,6 +14,7 @@ from twinfuzz_jax.pipeline.engine import (
   VULNERABLE,
   Job,
 )
+from twinfuzz_jax.pipeline.settings import SCORING
 from twinfuzz_jax.pipeline.stages import Scored
 
 
@@ -29,8 +30,16 @@ def _directory_models(job: Job) -> list[Scored]:
   return [Scored(name) for name in names]
 
 
+def _to_ship(job: Job) -> Scored:
+  return Scored(_gate.to_ship(model.name for model in _directory_models(job)))
+
+
 def _add_stages(job: Job, extra: Scored | None) -> list[store.Evaluation]:
   command = job.command
+  if command == "scan":
+    return stages.add_scan(
+      job, None if job.settings.black_box else extra or _to_ship(job)
+    )
   if command == "train":
     stages.add_twins(job)
   if command in ("run", "fuzz"):
@@ -145,7 +154,7 @@ def plan(
     given: The flags that no finished stage may contradict.
     extra: A model that `evaluate` brings from outside the directory.
   """
-  source, needs_models = job.source, job.command == "evaluate" and not extra
+  source, needs_models = job.source, job.command in SCORING and not extra
   if source is not job.workdir:
     intact = {n: record for n, record in source.stages.items() if not source.altered(n)}
     job.finished = intact | job.workdir.stages

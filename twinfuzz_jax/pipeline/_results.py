@@ -34,6 +34,9 @@ class _PerImage(NamedTuple):
   white_box: dict[str, np.ndarray]
 
 
+_PER_IMAGE = (*_PerImage._fields, "rows")  # What `results.json` leaves out of a stage.
+
+
 def config(job: Job, settings: Settings) -> dict[str, Any]:
   """Every setting that bears on the results."""
   values = {name: getattr(settings, name) for name in where(lambda f: f.inherited)}
@@ -105,7 +108,7 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
       "transfer": frozen and frozen["size"],
       "white_box": len(right.white_box["worst_case"]),
     },
-    **{name: details[name] for name in details if name not in _PerImage._fields},
+    **{name: details[name] for name in details if name not in _PER_IMAGE},
     "transfer_set": frozen,
     **{name: value for name, value in about.items() if name != "stages"},
   }
@@ -169,6 +172,8 @@ def assemble(job: Job) -> store.Results:
   order = [*MODELS, GIVEN] if job.subject != GIVEN else [MODELS[0], GIVEN, *MODELS[1:]]
   scores = {name: _scores(job, latest[name]) for name in order if name in latest}
   computed = _in_keys(workdir, where(lambda flag: flag.computed))
+  if HARDENED in done:
+    computed["hardener"] = job.result(HARDENED)["hardener"]
   train, validation, test = sizes(job)
   return {
     "format_version": store.FORMAT_VERSION,

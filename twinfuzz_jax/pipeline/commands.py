@@ -20,10 +20,24 @@ from twinfuzz_jax import (
 )
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline import _gate, _inherit, _plan, _results, engine, stages
+from twinfuzz_jax.pipeline import (
+  _baseline,
+  _gate,
+  _inherit,
+  _plan,
+  _results,
+  engine,
+  stages,
+)
 from twinfuzz_jax.pipeline.engine import GIVEN, Job
 from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Inputs
-from twinfuzz_jax.pipeline.settings import Given, Settings, as_arguments, flagfile_text
+from twinfuzz_jax.pipeline.settings import (
+  SCORING,
+  Given,
+  Settings,
+  as_arguments,
+  flagfile_text,
+)
 
 
 class Outcome(NamedTuple):
@@ -37,6 +51,7 @@ class Planned(NamedTuple):
   job: Job
   flags: _inherit.ResolvedFlags
   evaluations: list[store.Evaluation]
+  baseline: _baseline.Baseline | None
 
 
 def new_folder() -> pathlib.Path:
@@ -76,6 +91,10 @@ def _open(path: pathlib.Path, given: Given) -> tuple[store.Workdir, store.Workdi
 
 def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
   workdir, source = _open(folder, given)
+  baseline = None
+  if command == "evaluate" and given.get("baseline"):
+    baseline = _baseline.read(given["baseline"])
+    given = _baseline.terms(baseline, given) | given
   flags = _inherit.resolve(command, given, workdir, source)
   settings = Settings(flags.effective)
   inputs, extra = Inputs(settings, flags.cases_only, workdir.first_release), None
@@ -84,11 +103,12 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
     extra = stages.Scored(GIVEN, inputs.outsider, path)
   if flags.passed_on != workdir.flags:  # Those stages will start again.
     workdir.begun.clear()
-  recorded = {} if command == "evaluate" else engine.recorded_defaults(workdir)
+  recorded = {} if command in SCORING else engine.recorded_defaults(workdir)
   job = Job(command, settings, inputs, workdir, source, recorded)
+  job.baseline_rows = baseline and _baseline.attacked_rows(job, baseline)
   evaluations = _plan.plan(job, flags.binding, extra)
   engine.check_can_run(job)
-  return Planned(job, flags, evaluations)
+  return Planned(job, flags, evaluations, baseline)
 
 
 def _describe(job: Job) -> None:
@@ -108,19 +128,21 @@ def _describe(job: Job) -> None:
   )
   if job.command == "evaluate" and job.methods.is_clean_only:
     return
-  limits = (
-    report.describe_threat(
-      name, threats.limit_of(threat, shape), threats.unit_of(threat)
-    )
+  limits = {
+    name: (threats.limit_of(threat, shape), threats.unit_of(threat))
     for name, threat in job.methods.threats_by_name.items()
+  }
+  title = "Threats" if job.settings.threats else "Budget"
+  log.info(
+    "%s: %s", title, ", ".join(report.describe_threat(n, *v) for n, v in limits.items())
   )
-  log.info("%s: %s", "Threats" if job.settings.threats else "Budget", ", ".join(limits))
 
 
 def _warn_if_near_chance(planned: Planned) -> None:
   """A trained model that guesses has most likely been given the wrong input."""
   job, limit = planned.job, ""
-  if planned.evaluations and not job.settings.attack_size and job.methods.attack_size:
+  is_sized = planned.evaluations and job.command != "scan"
+  if is_sized and not job.settings.attack_size and job.methods.attack_size:
     limit = f" Without --attack_size, at most {NEAR_CHANCE_SIZE} images are attacked."
   for flag, accuracy in job.inputs.near_chance.items():
     job.inputs.warnings.append(
@@ -140,7 +162,11 @@ def _begin(planned: Planned) -> None:
   every = [*job.source.evaluations, *workdir.evaluations, *planned.evaluations]
   workdir.evaluations = [e for i, e in enumerate(every) if e not in every[i + 1 :]]
   workdir.claim([store.RESULTS, store.FLAGS, store.REPORT])
-  lines = as_arguments(_results.config(job, Settings(flags.flagfile)))
+  config = _results.config(job, Settings(flags.flagfile))
+  for name in {"hardener", "harden_epochs"} - flags.flagfile.keys():
+    if config["threats"]:  # They may choose their own.
+      del config[name]
+  lines = as_arguments(config)
   _files.write_text(job.path(store.FLAGS), flagfile_text(lines))
   for name in job.finished:
     if name not in workdir.stages:
@@ -153,11 +179,19 @@ def _pictures(file: pathlib.Path) -> dict[str, np.ndarray] | None:
   return None
 
 
-def _report(job: Job) -> store.Results:
-  results = _results.assemble(job)
+def _report(planned: Planned, gated: str | None) -> store.Results:
+  job, results = planned.job, _results.assemble(planned.job)
+  latest = {about["model"]: about for about in job.workdir.evaluations}
+  if planned.baseline and gated:
+    compared = (planned.baseline, latest[gated], job.settings.max_drop)
+    results["baseline"] = _baseline.compare(job, *compared)
   _files.write_json(job.path(store.RESULTS), results)
   finds, top = (_pictures(job.path(name)) for name in (stages.GALLERY, stages.TOP))
-  _files.write_text(job.path(store.REPORT), report.render(results, finds, top))
+  shown = None
+  if results["models"]:
+    stage = latest[report.leading_model(results)]["stages"]["score"]
+    shown = _pictures(job.path(stages.pictures_file(stage)))
+  _files.write_text(job.path(store.REPORT), report.render(results, finds, top, shown))
   return results
 
 
@@ -172,8 +206,11 @@ def _execute(
     planned = plan(command, given, folder)
   job, warnings = planned.job, planned.job.inputs.warnings
   job.candidates = candidates
-  floors = stages.floors(job.settings) if command == "evaluate" else {}
-  gated = floors and _gate.choose(job, floors, planned.evaluations, "model" in given)
+  gated = None
+  if command == "evaluate" and _gate.wanted(job.settings):
+    gated = _gate.choose(job, planned.evaluations, "model" in given)
+  if command == "evaluate" and "max_drop" in given and not planned.baseline:
+    raise _errors.InputError("--max_drop needs a --baseline to compare with.")
   _describe(job)
   _warn_if_near_chance(planned)
   if command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
@@ -186,10 +223,14 @@ def _execute(
     _begin(planned)
     for stage in job.planned.values():
       engine.run_stage(job, stage)
-    results = _report(job)
+    results = _report(planned, gated)
   for warning in results["warnings"]:  # The console shows each only once.
     log.warning(warning)
-  lines, passed = _gate.judge(floors, results["models"][gated]) if gated else ([], True)
+  lines, passed = (
+    _gate.judge(job.settings, results["models"][gated]) if gated else ([], True)
+  )
+  if "baseline" in results and results["baseline"]["falls"]:
+    passed = False
   summary = [report.summary(results), *lines, f"Report: {job.path(store.REPORT)}"]
   return Outcome("\n".join(summary), 0 if passed else _errors.GATE_FAILED)
 

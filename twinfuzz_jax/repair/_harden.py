@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from twinfuzz_jax.repair import _corpus, _harden_step, _hardeners
 
 EPOCHS, BATCH_SIZE = 35, 128
 _CHECKS = 8  # At most, and at most one an epoch: on a large model each takes minutes.
+_CATALOGUE_WORK = 5e12  # The multiply-adds of one pass over every epoch's images.
+_GENTLE_RATE = 1.5e-3
 _SMALL_MODEL = 2e7  # Multiply-adds.
 _TIE = 0.02  # Scores this close count as equal, since validation is a small sample.
 
@@ -50,9 +52,31 @@ class Progress(NamedTuple):
   """The whole state of hardening, as arrays."""
 
   training: training.State
-  offsets: _corpus.Entry  # The corpus, or None. Checkpoints know it by this name.
+  # The corpus, or None; with several parts, a list. Checkpoints know it by this name.
+  offsets: _corpus.Entry
   best: models.Classifier
   checks: np.ndarray  # [checks, 4]; NaN where still to come.
+
+
+def default_epochs(
+  threat: threats.Threat, classifier: models.Classifier, images: int
+) -> int:
+  """35; under built-in threats, fewer where that would take more than some minutes."""
+  if not threats.is_built_in(threat):
+    return EPOCHS
+  affordable = _CATALOGUE_WORK / max(images * classifier.multiply_adds, 1)
+  return int(np.clip(round(affordable), 2, EPOCHS))
+
+
+def _gentle_rate(classifier: models.Classifier, steps: float) -> float:
+  """For a change that a trained model can learn without unlearning what it knows.
+
+  Adam moves every weight by about the rate, so a large model needs a lower one. A short
+  schedule has too few steps to mend what a high rate would damage.
+  """
+  weights = sum(np.size(each) for each in classifier.params.values())
+  by_size = min(math.sqrt(1e5 / max(weights, 1)), 1)
+  return _GENTLE_RATE * by_size * min(steps / 1000, 1) ** 0.5
 
 
 def with_defaults(
@@ -60,13 +84,16 @@ def with_defaults(
   hardener: _hardeners.Hardener,
   classifier: models.Classifier,
   images: int,
+  threat: threats.Threat,
 ) -> training.Recipe:
   """Fills in the batch size and the rate."""
   size, rate = recipe.batch_size or BATCH_SIZE, recipe.learning_rate
   if rate is None:
     steps = recipe.epochs * images / size
     rate = hardener.learning_rate / math.sqrt(max(steps / 1000, 1))
-    if classifier.source_format != "builtin":
+    if classifier.source_format != "builtin" and threats.is_built_in(threat):
+      rate = _gentle_rate(classifier, steps)
+    elif classifier.source_format != "builtin":
       rate /= 4  # Pretrained weights are easy to damage.
     rate = float(f"{rate:.2g}")
   return dataclasses.replace(recipe, learning_rate=rate, batch_size=size)
@@ -109,15 +136,18 @@ def initial_progress(
   threat: threats.Threat,
   hardener: _hardeners.Hardener,
 ) -> Progress:
-  corpus = _corpus.empty(train, threat) if hardener.restart is None else None
+  corpora = [
+    _corpus.empty(train, part.threat) if part.hardener.restart is None else None
+    for part in _hardeners.parts(hardener, threat)
+  ]
+  corpus = corpora if len(corpora) > 1 else corpora[0]
   checks = np.full((_CHECKS, len(Check._fields)), np.nan)
   return Progress(training.initial_state(classifier), corpus, classifier, checks)
 
 
-def _ramped(
-  threat: threats.Threat, hardener: _hardeners.Hardener, numbers: np.ndarray, total: int
-) -> threats.Threat:
+def _ramped(part: _hardeners.Part, numbers: np.ndarray, total: int) -> threats.Threat:
   """The threat at each of the steps with these numbers, stacked along a first axis."""
+  hardener, threat = part
   shares = np.minimum((numbers + 1) / max(hardener.ramp * total, 1), 1)
   widest = jax.device_get(threat).scaled(hardener.overshoot)
 
@@ -126,6 +156,23 @@ def _ramped(
     return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
 
   return jax.tree.map(stack, *map(widest.scaled, shares))
+
+
+def _scores(
+  model: models.Classifier,
+  checked: data.Split,
+  parts: list[_hardeners.Part],
+  recipe: training.Recipe,
+) -> tuple[float, float]:
+  """Clean accuracy, and the share of images that withstand every part's threat."""
+  keywords: dict[str, Any] = {"seed": recipe.seed, "chunk_size": recipe.chunk_size}
+  found = [
+    evaluation.evaluate(
+      model, checked, part.threat, attack_size=len(checked), **keywords
+    )
+    for part in parts
+  ]
+  return found[0].clean.value, float(np.all([s.standing for s in found], 0).mean())
 
 
 def states(
@@ -141,23 +188,25 @@ def states(
   training.check_trainable(best, train, checked)
   schedule = training.Schedule(best, len(train), recipe)
   devices = training.mesh(best, schedule.batch_size, schedule.chunk_size)
+  parts = _hardeners.parts(hardener, threat)
+  corpora = corpus if len(parts) > 1 else [corpus]
   began = time.perf_counter() - np.nanmax(checks[:, 1], initial=0)
 
   def step(
     state: training.State, batches: training.Batches
   ) -> tuple[training.State, training.Report]:
     call = batches.call
-    ramped = _ramped(threat, hardener, call.numbers, schedule.total)
+    ramped = [_ramped(part, call.numbers, schedule.total) for part in parts]
     state, report, entries = _harden_step.steps(
       state,
       batches._replace(call=_chunks.put(call, devices)),
-      _chunks.put(jax.tree.map(lambda a: a[call.rows], corpus), devices, axis=1),
+      _chunks.put(jax.tree.map(lambda a: a[call.rows], corpora), devices, axis=1),
       *_chunks.put((ramped, call.numbers[0] < schedule.per_epoch), devices),
-      hardener=hardener,
+      hardeners=tuple(part.hardener for part in parts),
       augment=tuple(recipe.augment),
       chunk_size=schedule.chunk_size,
     )
-    _corpus.write_back(corpus, call, entries)
+    _corpus.write_back(corpora, call, entries)
     return state, report
 
   names = ("hardening", "the hardening recipe's `learning_rate=`")
@@ -167,16 +216,9 @@ def states(
       best = state.classifier
     elif due >= 0 and np.isnan(checks[due, 0]):
       live = jax.device_get(state.classifier)
-      scores = evaluation.evaluate(
-        live,
-        checked,
-        threat,
-        suite=evaluation.default_suite(threat),
-        seed=recipe.seed,
-        chunk_size=recipe.chunk_size,
-      )
+      scores = _scores(live, checked, parts, recipe)
       epochs, seconds = state.done / schedule.per_epoch, time.perf_counter() - began
-      check = Check(epochs, seconds, scores.clean.value, scores.white_box.value)
+      check = Check(epochs, seconds, *scores)
       checks[due] = check
       if _chosen(so_far := _completed(checks), _chance(checked)) == len(so_far) - 1:
         best = live
@@ -210,9 +252,11 @@ def harden(
     classifier: The model to start from.
     train: Its labelled training data.
     validation: Images that it is not trained on, which choose the checkpoint.
-    budget: The ball, or any other threat, that it should withstand.
-    hardener: By default `corpus(budget)`.
-    recipe: By default 35 epochs in batches of 128, at the hardener's rate.
+    budget: The ball, or any other threat, that it should withstand. For several, give
+      `threats.any_of`; each step then has a mutant for each ball and one for the rest.
+    hardener: By default `corpus(budget)`; under several built-in threats, `augment`.
+    recipe: By default 35 epochs in batches of 128, at the hardener's rate. Under
+      built-in threats a costly model gets fewer, and an imported one a gentle rate.
     attack_size: How many of those images each check attacks; by default 1,000, or 200
       for a costly model.
 
@@ -222,10 +266,13 @@ def harden(
     []
   """
   threats.check(budget, train.image_shape)
-  hardener = hardener or _hardeners.corpus(budget)
+  default = _hardeners.default_hardener(budget)
+  hardener = hardener or _hardeners.named_hardener(default, {}, budget)
   _hardeners.check_threat(hardener, budget, classifier)
-  recipe = recipe or training.Recipe(epochs=EPOCHS)
-  recipe = with_defaults(recipe, hardener, classifier, len(train))
+  recipe = recipe or training.Recipe(
+    epochs=default_epochs(budget, classifier, len(train))
+  )
+  recipe = with_defaults(recipe, hardener, classifier, len(train), budget)
 
   checked = validation.first(attack_size or default_check_size(classifier))
 

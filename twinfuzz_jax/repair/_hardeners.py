@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors, _plugins, fuzzing, kernels, models, threats
 from twinfuzz_jax.fuzzing import Observation
+from twinfuzz_jax.repair import _sampling
+
+_AT_LIMIT = 0.8  # Under several threats, the share of changes that are at the limit.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Hardener:
     learning_rate: The default peak rate for up to 1,000 steps. Longer training does
       best at a lower one, so beyond that it falls with the square root of the steps.
     name: For messages.
+    within_ball: Takes its place for a ball that is one of several threats.
 
   Example:
     >>> mutator = fuzzing.ascend(lambda child: child.fol, steps=2, step_size=0.5)
@@ -43,10 +47,18 @@ class Hardener:
   overshoot: float = 1.0
   learning_rate: float = 1.6e-2
   name: str = ""
+  within_ball: "Hardener | None" = None
 
   def __post_init__(self) -> None:
     _errors.check_number("ramp", self.ramp, 0, 1)
     _errors.check_number("overshoot", self.overshoot, 0)
+
+
+class Part(NamedTuple):
+  """Every training step learns from one mutant of each part."""
+
+  hardener: Hardener
+  threat: threats.Threat
 
 
 def check_threat(
@@ -54,34 +66,29 @@ def check_threat(
 ) -> None:
   """Raises `InputError` if the hardener cannot work under the threat."""
   try:
-    fuzzing.check_threat(hardener.mutator, threat, model)
+    for part in parts(hardener, threat):
+      fuzzing.check_threat(part.hardener.mutator, part.threat, model)
   except _errors.InputError as error:
     what = f"The hardener {hardener.name}" if hardener.name else "This hardener"
     raise _errors.InputError(f"{what} cannot be used. {error}") from error
 
 
-def _keep_worst(
-  objective: fuzzing.Objective, steps: int, step_size: float
-) -> fuzzing.Mutator:
-  """Each step keeps the highest of the parent, a fresh draw and a gradient step.
+def parts(hardener: Hardener, threat: threats.Threat) -> list[Part]:
+  """Each ball among several threats apart, after all the others together."""
+  return [
+    Part((threats.is_ball(each) and hardener.within_ball) or hardener, each)
+    for each in threats.with_balls_apart(threat)
+  ]
 
-  Among a threat's few parameters, gradients alone stop at a local maximum (Engstrom et
-  al., "Exploring the Landscape of Spatial Robustness", 2019).
-  """
-  _errors.check_number("step_size", step_size, 0)
 
-  def step(parent: Observation, key: jax.Array) -> Observation:
-    threat, origin, kept = parent.budget, parent.origin, parent.parameters
-    options = [kept, threat.sample(key, origin)]
-    if threats.is_differentiable(threat):
-      move = fuzzing.direction(objective, parent, "steepest")
-      options.append(threat.project(origin, threats.moved(kept, move, step_size)))
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *options)
-    heights = jax.vmap(lambda p: objective(parent.replace(parameters=p)))(stacked)
-    worst = jnp.where(jnp.isnan(heights), -jnp.inf, heights).argmax()
-    return parent.replace(parameters=jax.tree.map(lambda a: a[worst], stacked))
+def _is_mixed(threat: threats.Threat) -> bool:
+  """Whether it is several built-in threats as one."""
+  return isinstance(threat, threats.AnyOf) and threats.is_built_in(threat)
 
-  return fuzzing.Mutator(step, children=steps)
+
+def _overshoot(threat: threats.Threat) -> float:
+  """Under a threat that is no ball. Each of several is met too seldom at its limit."""
+  return 4 / 3 if _is_mixed(threat) else 1.0
 
 
 def corpus(
@@ -96,8 +103,8 @@ def corpus(
   """Keeps a mutant of each image, and moves it further up LIB at every visit.
 
   Mutants keep their progress between epochs, as in Zheng et al., "Efficient
-  Adversarial Training with Transferable Adversarial Examples", 2020. Under a threat
-  other than the ball, each step also tries a random change, so it needs no gradients.
+  Adversarial Training with Transferable Adversarial Examples", 2020. Under a built-in
+  threat, each of the `steps` is a random change instead. Under a user's, it is both.
 
   Args:
     budget: The threat to harden for. From a Linf eps of 0.2, short visits teach a model
@@ -107,12 +114,19 @@ def corpus(
     step_size: Of each, as a share of the limit; by default 0.5 (0.3).
     ramp: As in `Hardener`.
     overshoot: Likewise; by default 1.15 (1.3) for a ball. For another threat it is 1,
-      since a change beyond its limit may not keep the label.
+      since a change beyond its limit may not keep the label; for several built-in ones
+      4/3, which from level 3 is level 4.
 
   Example:
     >>> repair.corpus(budget).overshoot, repair.corpus(threats.rotation()).overshoot
     (1.15, 1.0)
   """
+  budget, *balls = threats.with_balls_apart(budget)
+  settings = {"steps": steps, "step_size": step_size, "overshoot": overshoot}
+  of_ball = corpus(balls[0], beta=beta, ramp=ramp, **settings) if balls else None  # type: ignore[arg-type]
+  is_sampled = isinstance(budget, threats.BuiltIn | threats.AnyOf)
+  if steps is None and is_sampled:
+    steps = 1 if isinstance(budget, threats.AnyOf) else 4
   wide = threats.is_ball(budget) and budget.norm == "linf" and budget.eps >= 0.2
   steps = (5 if wide else 2) if steps is None else steps
   step_size = (0.3 if wide else 0.5) if step_size is None else step_size
@@ -123,10 +137,46 @@ def corpus(
   if threats.is_ball(budget):
     mutator = fuzzing.ascend(objective, steps=steps, step_size=step_size, jitter=0)
     usual = 1.3 if wide else 1.15
+  elif is_sampled:
+    names = budget.names if isinstance(budget, threats.AnyOf) else ()
+    mutator = _sampling.hardest_draw(objective, steps, _AT_LIMIT * bool(names), names)
+    usual = _overshoot(budget)
   else:
-    mutator, usual = _keep_worst(objective, steps, step_size), 1.0
+    mutator, usual = _sampling.hardest_step(objective, steps, step_size), 1.0
   overshoot = usual if overshoot is None else overshoot
-  return Hardener(mutator, ramp=ramp, overshoot=overshoot, name="corpus")
+  return Hardener(
+    mutator, ramp=ramp, overshoot=overshoot, name="corpus", within_ball=of_ball
+  )
+
+
+def augment(
+  budget: threats.Threat, *, at_limit: float = _AT_LIMIT, overshoot: float | None = None
+) -> Hardener:
+  """Random augmentation: a fresh change at each visit, with no pass through the model.
+
+  Args:
+    budget: The threat to harden for. A ball among several threats still gets `corpus`.
+    at_limit: The share of changes that are as strong as the limit allows.
+    overshoot: As in `corpus`.
+
+  Example:
+    >>> repair.augment(threats.rotation()).restart
+    0.0
+  """
+  budget, *balls = threats.with_balls_apart(budget)
+  return Hardener(
+    _sampling.at_random(at_limit),
+    restart=0.0,
+    overshoot=_overshoot(budget) if overshoot is None else overshoot,
+    name="augment",
+    within_ball=corpus(balls[0]) if balls else None,
+  )
+
+
+def default_hardener(threat: threats.Threat) -> str:
+  """Under several built-in threats, `augment` gains more in the same time."""
+  first, *_ = threats.with_balls_apart(threat)
+  return "augment" if _is_mixed(first) else "corpus"
 
 
 def _log_odds(mutant: Observation) -> jax.Array:
@@ -195,6 +245,7 @@ def named_hardener(
 ) -> Hardener:
   factories: dict[str, Callable[..., Hardener]] = {
     "corpus": functools.partial(corpus, budget),
+    "augment": functools.partial(augment, budget),
     "pgd": pgd,
     "fast_fgsm": fast_fgsm,
     "trades": trades,

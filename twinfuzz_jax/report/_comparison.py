@@ -172,7 +172,7 @@ def comparison_page(
   for group, figures in zip(groups, drawn, strict=True):
     for title, head, rows in _tables(group):
       body = ([name, *map(cell, cells)] for name, *cells in rows)
-      parts.append(_html.section(title, _html.table(head, body, "columns")))
+      parts.append(_html.section(title, _html.table(head, body)))
     parts.append(tag("div", figures.values(), class_="gallery"))
   sources = tag("ul", (tag("li", run.source) for run in runs))
   parts.append(tag("details", tag("summary", f"The {len(runs)} runs"), sources))

@@ -12,6 +12,7 @@ from twinfuzz_jax import data, fuzzing
 from twinfuzz_jax.report._html import Markup, tag
 
 _SIZE = 12
+_LARGEST_EXACT = 128  # Pixels a side.
 _COLUMNS = ("images", "labels", "predictions", "origin_predictions", "origins")
 _SHOWN = (*_COLUMNS, "distance", "ssim")
 
@@ -51,14 +52,24 @@ class Picker:
     return self._kept | {"clean": clean, "sources": np.array(sources, str)}
 
 
-def picture(image: np.ndarray, caption: str) -> Markup:
-  levels = np.round(np.clip(image, 0, 1) * 255).astype(np.uint8)
-  encoded = io.BytesIO()
-  Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels).save(
-    encoded, "PNG"
-  )
-  source = "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
-  return tag("div", tag("img", src=source, alt=caption), tag("small", caption))
+def image(pixels: np.ndarray, title: str) -> Markup:
+  """From floats or bytes. Large ones are compressed, so that the page can be sent."""
+  if pixels.dtype != np.uint8:
+    pixels = np.round(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+  kind, encoded = "webp" if max(pixels.shape) > _LARGEST_EXACT else "png", io.BytesIO()
+  made = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+  made.save(encoded, kind, quality=92)
+  source = f"data:image/{kind};base64," + base64.b64encode(encoded.getvalue()).decode()
+  return tag("img", src=source, alt=title)
+
+
+def picture(pixels: np.ndarray, caption: str) -> Markup:
+  return tag("div", image(pixels, caption), tag("small", caption))
+
+
+def source_name(source: str) -> str:
+  """A file's name as it is, and a stored row as such."""
+  return f"image {source}" if source.isdigit() else source
 
 
 def render(

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+_ALWAYS_FIT = 4  # Columns.
+
 
 class Markup(str):
   """Text that is HTML already."""
@@ -37,15 +39,23 @@ def prose(text: str) -> list[Any]:
   return [tag("code", p.strip("`")) if i % 2 else p for i, p in enumerate(parts)]
 
 
-def table(head: Iterable[Any], rows: Iterable[Iterable[Any]], kind: str = "") -> Markup:
-  """A table that scrolls sideways on a narrow screen. Its first column names rows."""
-  body = []
+def _plain(cell: Any) -> str:
+  return " ".join(html.unescape(re.sub("<[^>]*>", " ", _render(cell))).split())
+
+
+def table(head: Iterable[Any], rows: Iterable[Iterable[Any]]) -> Markup:
+  """Its first column names rows. Where it would not fit, each row becomes a card."""
+  head, body = list(head), []
   for first, *rest in rows:
-    body.append(tag("tr", tag("th", first, scope="row"), (tag("td", c) for c in rest)))
+    cells = (
+      tag("td", cell, data_label=_plain(title))
+      for title, cell in zip(head[1:], rest, strict=False)
+    )
+    body.append(tag("tr", tag("th", first, scope="row"), cells))
   header = tag("thead", tag("tr", (tag("th", cell, scope="col") for cell in head)))
-  return tag(
-    "div", tag("table", header, tag("tbody", body), class_=kind), class_="scroll"
-  )
+  kind = "wide" if len(head) > _ALWAYS_FIT else "narrow"
+  whole = tag("table", header, tag("tbody", body), class_=kind)
+  return tag("div", whole, class_="fit", style=f"--columns:{len(head)}")
 
 
 def section(title: str, *children: Any) -> Markup:

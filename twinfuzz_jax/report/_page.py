@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import store
-from twinfuzz_jax.report import _gallery, _plots, _ranking, _robustness, _text
+from twinfuzz_jax.report import (
+  _classes,
+  _gallery,
+  _plots,
+  _ranking,
+  _remedy,
+  _robustness,
+  _text,
+  _threats,
+)
 from twinfuzz_jax.report._html import Markup, bar, note, prose, section, table, tag
 from twinfuzz_jax.report._text import Results, percent
 
@@ -36,7 +45,7 @@ def _method(results: Results) -> list[Markup]:
     split = (
       "the whole set" if entry["split"] == "whole" else "a held-out fifth of the set"
     )
-  attacks = ", ".join(attack["name"] for attack in entry["attacks"])
+  attacks = ", ".join(attack["name"] for attack in entry["attacks"]) or "by a search"
   notes = [
     f"Clean: {entry['sizes']['clean']:,} images of {split}. Small figures are 95% "
     "intervals for the sampling of images; they leave out the spread between seeds.",
@@ -66,7 +75,8 @@ def _method(results: Results) -> list[Markup]:
 
 
 def _scores(results: Results) -> Markup | None:
-  if not (scored := results["models"]):
+  scored = results["models"]
+  if all(entry["suite"] == "scan" for entry in scored.values()):
     return None
   names = list(dict.fromkeys(k for e in scored.values() for k in e["transfer"] or ()))
   on_cases = any("cases" in entry for entry in scored.values())
@@ -113,11 +123,14 @@ def _scores(results: Results) -> Markup | None:
   head += [["Transfer", tag("small", k)] for k in names or [""]]
   title = f"Scores: {_text.measure(results)}"
   return section(
-    title, table(head + ["Cases"] * on_cases, rows), _method(results), _classes(results)
+    title,
+    table(head + ["Cases"] * on_cases, rows),
+    _method(results),
+    _by_class(results),
   )
 
 
-def _classes(results: Results) -> Markup:
+def _by_class(results: Results) -> Markup:
   scored, names = results["models"], results["data"]["class_names"]
   columns = [entry["per_class"] for entry in scored.values()]
   rows = [
@@ -160,7 +173,7 @@ def _confusions(fuzz: store.Fuzzing, names: Sequence[str]) -> Markup | None:
   ]
   return section(
     "Classes that get confused",
-    table(["Label \N{RIGHTWARDS ARROW} prediction", "Faults", ""], rows, "wrap"),
+    table(["Label \N{RIGHTWARDS ARROW} prediction", "Faults", ""], rows),
     note(
       f"The {len(rows)} most frequent of {len(pairs):,} pairs, leaving out origins "
       "that were misclassified already."
@@ -180,7 +193,7 @@ def _filters(fuzz: store.Fuzzing) -> Markup:
         minus = f"\N{MINUS SIGN}{count:,}" if count else "0"
         rows.append([[name, tag("small", why)], minus, bar(count / max(total, 1))])
     rows.append([tag("b", end), tag("b", f"{left:,}"), bar(left / max(total, 1))])
-    return table(["", "Inputs", ""], rows, "wrap")
+    return table(["", "Inputs", ""], rows)
 
   return section(
     "What each filter removed",
@@ -222,10 +235,27 @@ def _fuzzing(results: Results, finds: Mapping[str, np.ndarray] | None) -> list[A
   return [gallery, pair, _filters(fuzz)]
 
 
+def _mend(results: Results) -> Markup | None:
+  name = _text.leading_model(results) if results["models"] else None
+  if not name or results["models"][name]["suite"] != "scan":
+    return None
+  if not (command := _remedy.command(results, name)):
+    return None
+  return section(
+    "How to mend it",
+    tag("pre", command),
+    note(
+      "That trains on these changes, and saves the model in its own format. Then "
+      "`twinfuzz evaluate`, with this scan's folder as --baseline, checks that "
+      "nothing fell."
+    ),
+  )
+
+
 def _repeat(results: Results) -> Markup:
   def listing(title: str, values: Mapping[str, Any]) -> Markup:
     rows = [[k, str(v)] for k, v in values.items() if v is not None]
-    return tag("details", tag("summary", title), table(["Name", "Value"], rows, "wrap"))
+    return tag("details", tag("summary", title), table(["Name", "Value"], rows))
 
   shown = ("twinfuzz_jax", "source", "jax", "backend")
   makers = {
@@ -258,7 +288,9 @@ def render(
   results: Results,
   finds: Mapping[str, np.ndarray] | None,
   top: Mapping[str, np.ndarray] | None,
+  shown: Mapping[str, np.ndarray] | None = None,
 ) -> str:
+  """`finds` are fuzzing's pictures, `top` a ranking's, and `shown` a score's."""
   config = results["config"]
   given = results["models"].get("model")
   names = (
@@ -282,8 +314,10 @@ def render(
     ),
     (tag("p", prose(text), class_="warning") for text in results["warnings"]),
     _scores(results),
-    _robustness.by_threat(results),
+    _threats.sections(results, shown or {}),
     _robustness.sections(results),
+    _classes.sections(results, shown or {}),
+    _mend(results),
     _ranking.sections(results, top),
     _fuzzing(results, finds),
     _repeat(results),

@@ -76,5 +76,5 @@ def sections(results: Results, top: Mapping[str, np.ndarray] | None) -> list[Any
     rows = [
       [k, f"{v:.4g}" if isinstance(v, float) else str(v)] for k, v in facts.items()
     ]
-    parts.append(section("About the method", table(["", "Value"], rows, "wrap")))
+    parts.append(section("About the method", table(["", "Value"], rows)))
   return [top and _top(results, top), tag("div", parts, class_="pair")]

@@ -2,39 +2,9 @@
 
 from typing import Any
 
-from twinfuzz_jax import store
 from twinfuzz_jax.report import _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
-from twinfuzz_jax.report._text import Results, percent
-
-_WORST = 5
-
-
-def by_threat(results: Results) -> list[Markup]:
-  """For each threat, a table of the models' accuracy at each level."""
-  tables: dict[str, dict[str, store.ThreatScores]] = {}
-  for model, entry in results["models"].items():
-    for name, found in entry.get("threats", {}).items():
-      title = _text.describe_threat(name, found["limit"], found["unit"])
-      tables.setdefault(title, {})[model] = found
-  parts = []
-  for title, by_model in tables.items():
-    first = next(iter(by_model.values()))
-    levels = [
-      [f"Level {i}", tag("small", f"{severity:.3g} {first['unit']}")]
-      for i, severity in enumerate(first["levels"])
-    ]
-    rows = [
-      [model, *map(percent, found["by_level"]), tag("b", percent(found["worst_case"]))]
-      for model, found in by_model.items()
-    ]
-    about = note(
-      f"On {first['images']:,} images. A level is one random change of that severity; "
-      "the worst case is a search within the limit."
-    )
-    head = ["Model", *levels, "Worst case"]
-    parts.append(section(f"Under {title}", table(head, rows), about))
-  return parts
+from twinfuzz_jax.report._text import Results
 
 
 def _by_eps(results: Results) -> Markup | None:
@@ -53,7 +23,7 @@ def _by_eps(results: Results) -> Markup | None:
   return section(
     f"{measure.capitalize()} against eps",
     _plots.lines(series, "eps", f"white-box {measure}, %"),
-    table(["Model", "Median breaking eps"], medians, "wrap"),
+    table(["Model", "Median breaking eps"], medians),
     note(
       "From the smallest eps at which a search broke each attacked image. From the "
       "run's eps on, those that the suite broke count as broken."
@@ -62,7 +32,8 @@ def _by_eps(results: Results) -> Markup | None:
 
 
 def _broken(results: Results) -> Markup | None:
-  if not (scored := {k: e for k, e in results["models"].items() if e["broken"]}):
+  attacked = ((k, e) for k, e in results["models"].items() if e["suite"] != "scan")
+  if not (scored := {k: e for k, e in attacked if e["broken"]}):
     return None
   names = list(dict.fromkeys(k for entry in scored.values() for k in entry["broken"]))
   rows = [
@@ -75,22 +46,6 @@ def _broken(results: Results) -> Markup | None:
     "What each attack broke",
     table(["Images", *scored], [*rows, ["still standing", *(f"{n:,}" for n in left)]]),
     note("An image counts for the first attack that broke it, from top to bottom."),
-  )
-
-
-def _worst_classes(results: Results) -> Markup | None:
-  name, names = _text.leading_model(results), results["data"]["class_names"]
-  entry = results["models"][name]
-  robust, clean = entry["per_class_white_box"], entry["per_class"]
-  known = [i for i, value in enumerate(robust[: len(names)]) if value is not None]
-  if not known:
-    return None
-  worst = sorted(known, key=lambda i: (robust[i], clean[i]))[:_WORST]
-  rows = [[names[i], percent(clean[i]), percent(robust[i])] for i in worst]
-  return section(
-    "The worst classes",
-    table(["Class", "Clean", "White-box"], rows, "wrap"),
-    note(f"Of `{name}`. A class has few attacked images, so these figures are rough."),
   )
 
 
@@ -141,7 +96,7 @@ def _rounds(results: Results) -> list[Markup]:
 
 
 def sections(results: Results) -> Markup:
-  parts = (_by_eps, _broken, _worst_classes) if results["models"] else ()
+  parts = (_by_eps, _broken) if results["models"] else ()
   return tag(
     "div", (part(results) for part in (*parts, _rounds, _hardening)), class_="pair"
   )

@@ -4,7 +4,8 @@ import pathlib
 import shlex
 from collections.abc import Sequence
 
-from twinfuzz_jax import store
+from twinfuzz_jax import evaluation, store
+from twinfuzz_jax.report import _remedy, _threat_text
 from twinfuzz_jax.store import Results
 
 _FEW_SEEDS = 0.01  # As a share of the candidates.
@@ -43,29 +44,15 @@ STOPPED = {
 }
 
 
-def _ball(norm: str, eps: float) -> str:
-  levels = eps * 255
-  exact = eps not in (0, 0.2, 0.4, 0.6, 0.8, 1) and abs(levels - round(levels)) < 1e-9
-  size = f"{round(levels)}/255" if exact else f"{eps:g}"
-  return f"{'Linf' if norm == 'linf' else 'L2'} eps {size}"
-
-
-def describe_threat(name: str, limit: float, unit: str) -> str:
-  if name in ("linf", "l2"):
-    return _ball(name, limit)
-  return f"{name} up to {limit:g} {unit}".strip()
-
-
 def threats(results: Results, scores: store.ModelScores | None = None) -> str:
   """What an evaluation was made under; by default, the latest."""
   config, latest = results["config"], results["evaluations"][-1:]
   scores = scores or next(iter(latest), None)
   if scores and (found := scores.get("threats")):
-    limits = (describe_threat(n, t["limit"], t["unit"]) for n, t in found.items())
-    return " and ".join(limits)
+    return _threat_text.describe_all(found)
   if not scores and config.get("threats"):
     return ", ".join(config["threats"])
-  return _ball(config["norm"], config["eps"])
+  return _threat_text.ball(config["norm"], config["eps"])
 
 
 def percent(value: float | None) -> str:
@@ -162,6 +149,8 @@ def _finds(results: Results, fuzz: store.Fuzzing) -> str:
 
 def leading_model(results: Results) -> str:
   """The scored model that a reader cares about most."""
+  if results["commands"][-1][0] == "scan":
+    return results["evaluations"][-1]["model"]
   extra = ["model"] if results["subject"] != "model" else []
   names = (*extra, "hardened", "retrained", results["subject"], *results["models"])
   return next(name for name in names if name in results["models"])
@@ -172,7 +161,7 @@ def hardening(results: Results) -> str:
   if made["chosen"] is None:
     return "With no images to validate on, hardening kept its last weights."
   threat = made.get("threat", "linf")
-  under = "`quick`" if threat in ("linf", "l2") else threat
+  under = "`quick`" if threat in _threat_text.BALLS else f"a search of {threat}"
   kept, last = made["checks"][made["chosen"]], made["checks"][-1]
   return (
     f"Hardening kept the weights after {kept['epochs']:.3g} of {last['epochs']:.3g} "
@@ -258,20 +247,50 @@ def breaking_eps(entry: store.ModelScores) -> str:
   return f"{median:.3g}{f' ({255 * median:.2g}/255)' * in_levels}"
 
 
+def _about_scan(results: Results, name: str) -> list[str]:
+  entry, lines = results["models"][name], []
+  sizes, intervals = entry["sizes"], entry["intervals"]
+  if results["data"]["labelled"]:
+    lines.append(
+      f"`{name}` is right on {percent(entry['clean'])} of {sizes['clean']:,} clean "
+      f"images{_width(intervals['clean'], sizes['clean'])}."
+    )
+  lines += _threat_text.harm(entry, measure(results))
+  others = [t for n, t in entry["threats"].items() if n not in _threat_text.BALLS]
+  if others:
+    by_ball = sum(entry["broken"].get(ball, 0) for ball in _threat_text.BALLS)
+    right = sizes["white_box"] - entry["broken"]["clean"]
+    broken = sum(entry["broken"].values()) - entry["broken"]["clean"] - by_ball
+    lines.append(
+      f"A search within those limits broke {broken:,} of {right:,} images that it gets "
+      "right when clean."
+    )
+  if (median := breaking_eps(entry)) != "n/a":
+    lines.append(f"A deliberate attack breaks half of them with an eps of {median}.")
+  if 0 < sizes["white_box"] < _FEW_IMAGES:
+    low, high = evaluation.Accuracy(
+      sizes["white_box"] // 2, sizes["white_box"]
+    ).interval
+    lines.append(
+      f"On {sizes['white_box']} images, a figure may be off by {50 * (high - low):.0f} "
+      "points."
+    )
+  if not entry["complete"]:
+    lines.append("A longer --max_seconds with this --workdir goes on to more images.")
+  return lines
+
+
 def _about_scores(results: Results, name: str) -> list[str]:
-  entry, lines = results["models"][name], [_headline(results)]
+  entry = results["models"][name]
+  if entry["suite"] == "scan":
+    return _about_scan(results, name)
+  lines = [_headline(results), *_threat_text.harm(entry, measure(results))]
   if (median := breaking_eps(entry)) != "n/a":
     lines.append(f"An eps of {median} breaks half of the images that it gets right.")
   attacked, clean = entry["sizes"]["white_box"], entry["sizes"]["clean"]
   if entry["suite"] == "standard" and attacked < min(_FEW_IMAGES, clean):
     lines.append("--suite=adaptive scores several times as many images in this time.")
-  return lines + _by_threat(entry)
-
-
-def _by_threat(entry: store.ModelScores) -> list[str]:
-  found = entry.get("threats", {})
-  each = ", ".join(f"{percent(t['worst_case'])} under {n}" for n, t in found.items())
-  return [f"One threat at a time, it keeps {each}."] if len(found) > 1 else []
+  return lines
 
 
 def points(gain: store.Difference) -> str:
@@ -295,6 +314,8 @@ def _gain(results: Results, gain: store.Difference) -> str:
 def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
   lines = _about_scores(results, leading_model(results)) if results["models"] else []
+  if "baseline" in results:
+    lines += _threat_text.against_baseline(results["baseline"])
   if results["ranking"]:
     lines.append(_ranking(results, results["ranking"]))
   if results["fuzz"]:
@@ -327,14 +348,22 @@ def images_broken(entry: store.ModelScores) -> str:
   return f"{sum(broken.values()) - broken['clean']:,} of {right:,}"
 
 
-def summary(results: Results) -> str:
-  """The closing table and the verdict."""
+def _aligned(rows: Sequence[Sequence[str]]) -> tuple[list[str], list[int]]:
+  """A table's lines, and the widths of its columns."""
+  widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+  lines = [
+    row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:]))
+    for row in rows
+  ]
+  return lines, widths
+
+
+def _table(results: Results) -> list[str]:
   scored = results["models"]
   names = list(dict.fromkeys(k for e in scored.values() for k in e["transfer"] or ()))
   on_cases = any("cases" in entry for entry in scored.values())
   head = ["", "images broken", "clean", *(names or ["transfer"]), "white-box"]
-  head += ["cases"] * on_cases
-  rows = [head] + [
+  rows = [head + ["cases"] * on_cases] + [
     [
       row_name(results, name),
       images_broken(entry),
@@ -345,21 +374,28 @@ def summary(results: Results) -> str:
     ]
     for name, entry in scored.items()
   ]
-  widths = [max(len(row[i]) for row in rows) + 2 for i in range(len(head))]
-  table = [
-    row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:]))
-    for row in rows
-  ]
+  table, widths = _aligned(rows)
   if names:
-    table.insert(
-      0,
-      " " * (sum(widths[:3]) + 2)
-      + " transfer ".center(sum(widths[3 : 3 + len(names)]) - 2, "-"),
-    )
-  if scored:
-    entry = list(scored.values())[-1]
-    table.append(
-      f"{measure(results).capitalize()} on {entry['sizes']['clean']:,} clean and "
-      f"{entry['sizes']['white_box']:,} attacked images, suite {entry['suite']}.\n"
-    )
-  return "\n".join(["", *(table if scored else []), *verdict(results)])
+    title = " transfer ".center(sum(widths[3 : 3 + len(names)]) - 2, "-")
+    table.insert(0, " " * (sum(widths[:3]) + 2) + title)
+  entry = list(scored.values())[-1]
+  return [
+    *table,
+    f"{measure(results).capitalize()} on {entry['sizes']['clean']:,} clean and "
+    f"{entry['sizes']['white_box']:,} attacked images, suite {entry['suite']}.\n",
+  ]
+
+
+def summary(results: Results) -> str:
+  """The closing tables and the verdict."""
+  if not results["models"]:
+    return "\n".join(["", *verdict(results)])
+  name = leading_model(results)
+  entry, tables, mend = results["models"][name], [], []
+  if entry.get("threats"):
+    tables += [*_aligned(_threat_text.table(entry))[0], ""]
+  if entry["suite"] != "scan" or len(results["models"]) > 1:
+    tables += _table(results)
+  if entry["suite"] == "scan" and (command := _remedy.command(results, name)):
+    mend.append(f"To mend it: {command}")
+  return "\n".join(["", *tables, *verdict(results), *mend])

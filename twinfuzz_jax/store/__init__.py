@@ -8,10 +8,12 @@ from twinfuzz_jax.store._ranking import is_ranking, read_ranking, write_ranking
 from twinfuzz_jax.store._results import (
   Bits,
   CasesScore,
+  Comparison,
   Coverage,
   Curve,
   Difference,
   Exported,
+  Fall,
   Fuzzing,
   Gain,
   ModelScores,
@@ -27,6 +29,9 @@ from twinfuzz_jax.store._results import (
 from twinfuzz_jax.store._run import Run, read
 from twinfuzz_jax.store._tables import as_text, table_writer
 from twinfuzz_jax.store._workdir import (
+  BREAKING_CASES,
+  BREAKING_PICTURES,
+  BREAKING_POINTS,
   CASES,
   FAULTS,
   FLAGS,

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, data, fuzzing
+from twinfuzz_jax.store import _workdir
 
 _BLOCK = 4096
 
@@ -30,11 +31,15 @@ class Shards:
   ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     self._like, self._count = like, count
-    self._paths = {name: folder / f"{i}.bin" for i, name in enumerate(sorted(like))}
+    # Text comes last. Release 0.1 wrote none, so its rows get empty text.
+    texts = {name for name in like if like[name].dtype.kind == "U"}
+    order = sorted(like, key=lambda name: (name in texts, name))
+    self._paths = {name: folder / f"{i}.bin" for i, name in enumerate(order)}
     for name, path in self._paths.items():
       size = count * like[name].itemsize * math.prod(like[name].shape[1:])
+      is_new = name in texts and not path.exists()
       path.touch()
-      if path.stat().st_size < size:
+      if path.stat().st_size < size and not is_new:
         raise _errors.InputError(
           f"{path} has lost cases since it was saved. Delete {folder.parent}, and the "
           "same command fuzzes from the start."
@@ -123,7 +128,9 @@ def _hashes(split: data.Split) -> np.ndarray:
 
 def read_cases(path: pathlib.Path, *needed: str) -> StoredCases:
   """Opens a file of cases, or a work directory's; it must hold the `needed` arrays."""
-  path = path / "cases.npz" if path.is_dir() else path
+  if path.is_dir():
+    files = [path / name for name in (_workdir.CASES, _workdir.BREAKING_CASES)]
+    path = next(filter(pathlib.Path.exists, files), files[0])
   arrays = _files.read_arrays(path)
   for name in ("images", *needed):
     if name not in arrays:

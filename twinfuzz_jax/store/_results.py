@@ -69,9 +69,12 @@ class ThreatScores(TypedDict):
   unit: str
   limit: float
   images: int
-  worst_case: float  # Under a search within the limit.
-  levels: list[float]  # The severity of levels 0 to 5,
+  worst_case: float  # Under a search within the limit,
+  draws: int | None  # which tried up to so many changes besides the levels.
+  levels: list[Any]  # The severity of levels 0 to 5, or None if it is infinite,
   by_level: list[float]  # and the accuracy under one random change of each.
+  at_limit: float  # Likewise at the limit.
+  five_points_at: float | None  # The severity at which that has fallen by five points.
 
 
 class Curve(TypedDict):
@@ -90,6 +93,11 @@ class ScoreDetails(TypedDict):
 
   per_class: list[float | None]
   per_class_white_box: list[float | None]
+  # Under one random change, as the mean over the threats and their levels.
+  per_class_changed: NotRequired[list[float | None] | None]
+  class_sizes: NotRequired[list[int]]
+  confusions: NotRequired[list[list[int]]]  # (label, wrong class, images) when clean.
+  complete: NotRequired[bool]  # Of a scan: it has tried every threat on every image.
   broken: dict[str, int]  # Images, by the first attack that broke them.
   by_eps: Curve | None  # None if no ball was among the threats.
   threats: NotRequired[dict[str, ThreatScores]]
@@ -101,6 +109,7 @@ class ScoreDetails(TypedDict):
 class ScoreStage(ScoreDetails):
   clean: Bits
   white_box: dict[str, Bits]
+  rows: NotRequired[list[int]]  # Of the attacked images, in the split as stored.
 
 
 class CasesScore(TypedDict):
@@ -149,6 +158,26 @@ class Gain(TypedDict):
   clean: Difference
   transfer: dict[str, Difference] | None
   white_box: dict[str, Difference]
+
+
+class Fall(Difference):
+  """A score that fell below the baseline's."""
+
+  score: str
+  before: float
+  images: int
+  classes: list[str]  # Those that lost most images, with their numbers.
+
+
+class Comparison(TypedDict):
+  """The latest `evaluate` beside its --baseline."""
+
+  workdir: str
+  model: str
+  max_drop: float
+  compared: list[str]
+  left_out: list[str]  # Scores that only one of the two has, on such terms.
+  falls: list[Fall]
 
 
 class Coverage(TypedDict):
@@ -245,6 +274,7 @@ class Results(TypedDict):
   ranking: Ranking | None
   models: dict[str, ModelScores]
   gain_over_control: Gain | None
+  baseline: NotRequired[Comparison]
   evaluations: list[ModelScores]
   warnings: list[str]
   stages: dict[str, StageSummary]

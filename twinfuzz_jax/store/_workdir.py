@@ -17,9 +17,12 @@ MANIFEST, _LOCK = "stages.json", ".lock"
 RESULTS, FLAGS, REPORT = "results.json", "flags.cfg", "report.html"
 CASES, FAULTS, PICTURES = "cases.npz", "faults.csv", "faults"
 RANKING = "ranking.csv"
+BREAKING_POINTS, BREAKING_CASES = "breaking_points.csv", "breaking_points.npz"
+BREAKING_PICTURES = "breaking_points"
 UNFINISHED = "stages/unfinished"  # Checkpoints of the stages that were interrupted.
 # No stage reads these, so users may save them again or delete them.
-_FOR_PEOPLE = (FAULTS, PICTURES, RANKING)
+_FOR_PEOPLE: tuple[str, ...] = (FAULTS, PICTURES, RANKING)
+_FOR_PEOPLE += (BREAKING_POINTS, BREAKING_CASES, BREAKING_PICTURES)
 
 
 def cases_file(round_number: int) -> str:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.threats import _moves
-from twinfuzz_jax.threats._threat import Threat, is_ball, name_of
+from twinfuzz_jax.threats import _any_of, _moves
+from twinfuzz_jax.threats._threat import BuiltIn, Threat, is_ball, name_of
 
 _METHODS = ("sample", "apply", "project", "severity", "scaled")
 _NUMBERS = (int, float, np.number, np.ndarray, jax.Array)
@@ -53,7 +53,10 @@ def _try_out(threat: Threat, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Arr
 
 def check(threat: Threat, image_shape: Sequence[int]) -> None:
   """Raises `InputError` for a threat that breaks the protocol on such images."""
-  if is_ball(threat):
+  if isinstance(threat, _any_of.AnyOf):
+    for member in threat.members:
+      check(member, image_shape)
+  if is_ball(threat) or isinstance(threat, BuiltIn | _any_of.AnyOf):
     return
   if missing := [name for name in _METHODS if not hasattr(threat, name)]:
     raise _refusal(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import kernels
-from twinfuzz_jax.threats._threat import Parameters, Threat, is_ball
+from twinfuzz_jax.threats._threat import BuiltIn, Parameters, Threat, is_ball
 
 T = TypeVar("T")
 
@@ -79,9 +79,11 @@ def _greatest_severity(threat: Threat, origin: jax.Array) -> jax.Array:
 
 
 def limit_of(threat: Threat, image_shape: Sequence[int]) -> float:
-  """The greatest severity that the threat allows."""
+  """The severity at the threat's limit."""
   if is_ball(threat):
     return float(threat.eps)
+  if isinstance(threat, BuiltIn):
+    return float(f"{threat.greatest:.6g}")
   # Noise, since a blur or a loss of contrast would leave a flat image as it is.
   origin = jax.random.uniform(jax.random.key(0), tuple(image_shape))
   limit = float(_greatest_severity(threat, origin))

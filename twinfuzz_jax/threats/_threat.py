@@ -9,7 +9,8 @@ from twinfuzz_jax import _errors, kernels
 
 Parameters = Any  # A pytree of arrays that describes one change to one image.
 
-_LEVELS = 5
+LEVELS = 5
+_DRAWS = 48
 
 
 @runtime_checkable
@@ -21,8 +22,9 @@ class Threat(Protocol):
   parameters, so `project` must bound them all. They leave integers, such as a noise
   pattern's seed, as they were drawn.
 
-  It may also have these class attributes: `name`; `unit`, that of its severity; and
-  `differentiable = False`, if gradients say nothing about its parameters.
+  It may also have these class attributes: `name`; `unit`, that of its severity;
+  `differentiable = False`, if gradients say nothing about its parameters; and `draws`,
+  the changes that a search tries, by default 48.
 
   Example:
     >>> from typing import NamedTuple
@@ -63,6 +65,28 @@ class Threat(Protocol):
     """The threat with this share of its limit. At 0, no sample changes the image."""
 
 
+class BuiltIn:
+  """A threat of the catalogue. It needs no trial, and can say more about itself."""
+
+  @property
+  def has_variants(self) -> bool:
+    """Whether there are several changes of one severity."""
+    return True
+
+  @property
+  def greatest(self) -> float:
+    """The severity at its limit."""
+    raise NotImplementedError
+
+  def level(self, origin: jax.Array, parameters: Parameters) -> jax.Array:
+    """A change's fractional level, which rises with harm even where severity falls."""
+    raise NotImplementedError
+
+  def describe(self, severity: float, parameters: Parameters) -> str:
+    """A change in words, such as "turned 7 degrees clockwise"."""
+    raise NotImplementedError
+
+
 def is_ball(threat: Threat) -> TypeGuard[kernels.Budget]:
   return isinstance(threat, kernels.Budget)
 
@@ -79,6 +103,19 @@ def unit_of(threat: Threat) -> str:
 
 def is_differentiable(threat: Threat) -> bool:
   return getattr(threat, "differentiable", True)
+
+
+def draws_of(threat: Threat) -> int:
+  """How many changes a search should try."""
+  return getattr(threat, "draws", _DRAWS)
+
+
+def describe(threat: Threat, severity: float, parameters: Parameters) -> str:
+  if isinstance(threat, BuiltIn):
+    return threat.describe(severity, parameters)
+  if is_ball(threat):
+    return f"attacked with an eps of {severity:.2g}"
+  return f"{name_of(threat)} of {severity:.3g} {unit_of(threat)}".strip()
 
 
 def require_ball(threat: Threat, method: str) -> kernels.Budget:
@@ -106,8 +143,8 @@ def at_levels(threat: Threat) -> list[Threat]:
   """
   levels = getattr(threat, "levels", ())
   if not isinstance(levels, tuple) or not levels:
-    return [threat.scaled(level / _LEVELS) for level in range(_LEVELS + 1)]
-  if len(levels) != _LEVELS + 1 or not hasattr(threat, "limit"):
+    return [threat.scaled(level / LEVELS) for level in range(LEVELS + 1)]
+  if len(levels) != LEVELS + 1 or not hasattr(threat, "limit"):
     raise _errors.InputError(
       f"The levels of the threat {name_of(threat)} must be six values for its field "
       "`limit`. Without them, levels are fifths of the limit."

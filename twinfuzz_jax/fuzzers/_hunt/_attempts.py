@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax import fuzzing, kernels
+from twinfuzz_jax import fuzzing, kernels, threats
 from twinfuzz_jax.fuzzers._hunt import _patterns
 from twinfuzz_jax.fuzzing import Observation
 
@@ -32,6 +32,7 @@ class Record(NamedTuple):
   least_gap: jax.Array  # Over all attempts since the last find.
   first_gain: jax.Array  # Of its very first step; NaN until then.
   attempts: jax.Array  # Begun since the last find.
+  is_sampled: jax.Array  # The threat is no ball, so any draw may yet be a fault.
 
 
 class Attempt(NamedTuple):
@@ -93,6 +94,7 @@ def _first_record(seed: Observation) -> Record:
     least_gap=gaps[0],
     first_gain=jnp.float32(jnp.nan),
     attempts=jnp.int32(0),
+    is_sampled=jnp.bool(not threats.is_ball(seed.budget)),
   )
 
 

@@ -45,7 +45,7 @@ def admit(attempts: int) -> Callable[[fuzzing.Roster, int], fuzzing.Admission]:
     left = least / _expected_gain(records)[idle]
     # With no gain at all the gradient may be masked, so a random start gets its chance.
     is_blind = (made == 1) & (least == clean)
-    done = (left * made**1.5 > _HOPELESS) & ~is_blind
+    done = (left * made**1.5 > _HOPELESS) & ~is_blind & ~records.is_sampled[idle]
     done |= roster.faults[idle] >= (roster.cases_per_seed or 1)
     done |= (records.open_classes[idle] == 0) | (made >= attempts)
     difficulty = (left + _PER_ATTEMPT * made)[~done]

@@ -79,7 +79,8 @@ def _among_samples(parent: Observation, key: jax.Array) -> Observation:
   """
   threat, origin, here = parent.budget, parent.origin, parent.parameters
   keys, size = jax.random.split(key, 4), _LOCAL_STEP / parent.entry_state.steps
-  if threats.is_differentiable(threat):
+  # The gradient of several threats as one would pass through each of them.
+  if threats.is_differentiable(threat) and not isinstance(threat, threats.AnyOf):
     move = fuzzing.direction(_height, parent, "steepest")
   else:
     signs = jax.tree.map(lambda a: jax.random.normal(keys[3], jnp.shape(a)), here)

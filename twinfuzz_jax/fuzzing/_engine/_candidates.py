@@ -29,7 +29,7 @@ class Scored(NamedTuple):
 
   targets: np.ndarray
   scores: dict[str, np.ndarray]  # By the filter's name.
-  severities: np.ndarray | None  # None for the ball.
+  strengths: np.ndarray | None  # None for the ball.
   origin_predictions: np.ndarray  # The subject's.
   seed_state: PyTree  # Only for a scheduler that admits seeds by it.
 
@@ -46,10 +46,11 @@ def _score_one(shared: tuple[_Wanted, Context], row: PyTree) -> Scored:
   with jax.default_matmul_precision(_devices.policy().judging_precision):
     seed = _observation.observe(context, parameters, origin, label, label)
     seed = seed.replace(target=kernels.top_class(seed.logits))
+    is_ball = threats.is_ball(seed.budget)
     fields: PyTree = (
       seed.target,
       {f.name: _step.filter_score(f, seed) for f in wanted.filters},
-      None if threats.is_ball(seed.budget) else seed.severity,
+      None if is_ball else threats.strength(seed.budget, origin, parameters),
       seed.origin_prediction,
       wanted.feedback.init_seed(seed) if wanted.feedback else None,
     )
@@ -168,10 +169,10 @@ class Source:
     candidates, scored = _tables.select((candidates, scored), first)
     if candidates.parameters is None:
       moved = np.zeros(len(candidates.origins), bool)
-    elif scored.severities is None:
+    elif scored.strengths is None:
       moved = (candidates.parameters != candidates.origins).any((1, 2, 3))
     else:
-      moved = scored.severities > 0
+      moved = scored.strengths > 0
     if not moved.any():
       # Clean images score perfectly, and no mutant could match them. Random changes at
       # the threat's limit show what it allows.

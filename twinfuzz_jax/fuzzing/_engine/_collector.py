@@ -15,8 +15,13 @@ class Collector:
   """Remembers the cases so far, so that none repeats and no limit is passed."""
 
   def __init__(
-    self, checks: list[str], seeds: _seeds.Seeds, options: _options.Options
+    self,
+    checks: list[str],
+    categories: dict[str, np.ndarray],
+    seeds: _seeds.Seeds,
+    options: _options.Options,
   ) -> None:
+    self._categories = categories
     self._checks, self._seeds, self._options = checks, seeds, options
     self.known = _cases.KnownImages()
     self.removed: collections.Counter[str] = collections.Counter()
@@ -39,8 +44,10 @@ class Collector:
     kept = self._admit(_cases.image_hashes(images), parents.seeds[rows], so_far)
     ids = parents.seeds[rows[kept]]
     columns = offspring.columns | _cases.parameter_columns(offspring.parameters)
+    columns = _tables.select(columns, finds[kept])
     cases = _cases.cases_from_arrays(
-      _tables.select(columns, finds[kept])
+      columns
+      | {name: names[columns[name]] for name, names in self._categories.items()}
       | {
         "images": images if len(kept) == len(images) else images[kept],
         "labels": parents.labels[rows[kept]],

@@ -93,7 +93,8 @@ class Campaign:
     capacity = _QUEUED_BATCHES * (options.batch_size or 1)
     self._queue = _queue.Queue(entry, _step.scores(fuzzer, budget), capacity)
     self._devices = devices = _transfers.Devices(fuzzer, context, seeds, options)
-    self._collector = _collector.Collector(_step.case_checks(fuzzer), seeds, options)
+    checks, categories = _step.case_checks(fuzzer), _step.categories(fuzzer, budget)
+    self._collector = _collector.Collector(checks, categories, seeds, options)
     self._scheduling = _scheduling.Scheduling(
       fuzzer, options, self._queue, seeds, lambda: devices.context
     )

@@ -96,7 +96,15 @@ def scores(
   own = {"ssim": lambda child: child.ssim, "distance": lambda child: child.distance}
   if not threats.is_ball(threat):
     own["severity"] = lambda child: jnp.asarray(child.severity, jnp.float32)
+  if isinstance(threat, threats.AnyOf):
+    own["threat"] = lambda child: child.parameters[threats.KIND]
   return own | dict(fuzzer.scores)
+
+
+def categories(fuzzer: _parts.Fuzzer, threat: threats.Threat) -> dict[str, np.ndarray]:
+  """For each score that is an index, the names that cases store in its place."""
+  names = {"threat": threat.names} if isinstance(threat, threats.AnyOf) else {}
+  return {k: np.array(v, str) for k, v in (names | dict(fuzzer.categories)).items()}
 
 
 def initial_state(fuzzer: _parts.Fuzzer, seed: Observation) -> tuple[PyTree, PyTree]:
@@ -119,7 +127,8 @@ def _has_moved(child: Observation, parent: Observation) -> jax.Array:
   moved = jnp.array([leaf.any() for leaf in jax.tree.leaves(changed)]).any()
   # With few parameters, an attack often leaves a seed at the limit, where no mutation
   # can move it further. It may still be a case, and its copies are dropped as repeats.
-  return moved | (child.is_seed & (child.severity > 0))
+  is_changed = threats.strength(child.budget, child.origin, child.parameters) > 0
+  return moved | (child.is_seed & is_changed)
 
 
 def _judge(fuzzer: _parts.Fuzzer, child: Observation, parent: Observation) -> _Judged:

@@ -6,6 +6,8 @@ import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from twinfuzz_jax import _plugins, fuzzing, models, store
 from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
 from twinfuzz_jax.pipeline.inputs import Inputs, Methods
@@ -53,6 +55,7 @@ class Job:
     split: "test" or "whole", if the command scores or ranks one.
     unfinished: The running stage's folder for work in progress.
     candidates: In a sweep, the seed attacks' results that its cells share.
+    baseline_rows: The images that --baseline attacked, as rows of the stored split.
   """
 
   def __init__(
@@ -77,6 +80,7 @@ class Job:
     self.split: str | None = None
     self.unfinished = self.path(store.UNFINISHED)
     self.candidates: dict[str, fuzzing.CandidateCache] | None = None
+    self.baseline_rows: np.ndarray | None = None
     self._models: dict[str, models.Classifier] = {}
 
   def has(self, stage: str) -> bool:

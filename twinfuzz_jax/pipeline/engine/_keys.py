@@ -42,7 +42,9 @@ class Keys:
         return hashed(inputs.dataset.test.fingerprint())
       case "model" | "vulnerable" if value not in (None, *models.ARCHITECTURES):
         return prints.model(getattr(inputs, flag), flag)
-      case "fuzzer" | "hardener" | "method" | "black_box":
+      case "hardener":
+        return prints.plugin(methods.hardener_name)
+      case "fuzzer" | "method" | "black_box":
         return prints.plugin(value or "")
       case "fuzzer_args":
         return prints.keywords(value)
@@ -60,6 +62,8 @@ class Keys:
         return training.batch_size_of(methods.recipe(1))
       case "harden_learning_rate":
         return methods.hardening_recipe.learning_rate
+      case "harden_epochs":
+        return methods.hardening_recipe.epochs
       case "attack_size":
         return methods.attack_size
       case "attack_args":

@@ -36,7 +36,7 @@ class _Noting(Settings):
   """Settings that note which flags are read, and pass each reading on."""
 
   def __init__(self, through: Settings) -> None:
-    self._through, self.read = through, set[str]()
+    self._through, self.given, self.read = through, through.given, set[str]()
 
   def __getattribute__(self, name: str) -> Any:
     if name not in FLAGS:
@@ -108,28 +108,29 @@ class Methods:
   def threats_by_name(self) -> dict[str, threats.Threat]:
     """Those of --threats, or else the ball."""
     found: dict[str, threats.Threat] = {}
+    shape, level = self._inputs.dataset.train.image_shape, self.settings.level
     for text in self.settings.threats or [self.budget.norm]:
       name, limit = settings.name_and_limit(text)
-      if name in _BALLS:
+      if name == "camera" and limit is not None:
+        raise _errors.InputError("camera takes no limit. Give --level, from 1 to 5.")
+      if name == "camera":  # A threat that is also named keeps its own limit.
+        found |= threats.camera(shape, level=level) | found
+      elif name in _BALLS:
         found[name] = self._ball(name, limit)
       else:
-        found[name] = threats.named(name, limit, self.settings.level)
-        threats.check(found[name], self._inputs.dataset.train.image_shape)
+        found[name] = threats.named(name, shape, level, limit)
+        threats.check(found[name], shape)
     return found
 
   @property
   def threat(self) -> threats.Threat:
-    """The one threat to fuzz or harden under."""
-    first, *others = self.threats_by_name.values()
-    if others:
-      raise _errors.InputError(
-        "Fuzzing and hardening take one threat at a time; `evaluate` takes several."
-      )
-    return first
+    """All of them as one, to fuzz or harden under."""
+    return threats.any_of(self.threats_by_name)
 
   @property
   def threat_name(self) -> str:
-    return next(iter(self.threats_by_name))
+    typed = self.settings.threats or [self.budget.norm]
+    return ",".join(settings.name_and_limit(text)[0] for text in typed)
 
   @property
   def leading_threat(self) -> threats.Threat:
@@ -149,9 +150,14 @@ class Methods:
     )
 
   @_once
+  def hardener_name(self) -> str:
+    name, default = self.settings.hardener, repair.default_hardener(self.threat)
+    return name if "hardener" in self.settings.given else default
+
+  @_once
   def hardener(self) -> repair.Hardener:
-    s = self.settings
-    hardener = repair.named_hardener(s.hardener, s.hardener_args, self.threat)
+    keywords = self.settings.hardener_args
+    hardener = repair.named_hardener(self.hardener_name, keywords, self.threat)
     repair.check_threat(hardener, self.threat)
     return hardener
 
@@ -162,8 +168,12 @@ class Methods:
     rate = next(
       (r for r in rates if r is not None), self._value("harden_learning_rate")
     )
-    recipe = dataclasses.replace(self.recipe(s.harden_epochs), learning_rate=rate)
-    return repair.with_defaults(recipe, self.hardener, self._inputs.model, images)
+    model, epochs = self._inputs.model, s.harden_epochs
+    if "harden_epochs" not in s.given:
+      default = repair.default_epochs(self.threat, model, images)
+      epochs = self._recorded.get("harden_epochs", default)
+    recipe = dataclasses.replace(self.recipe(epochs), learning_rate=rate)
+    return repair.with_defaults(recipe, self.hardener, model, images, self.threat)
 
   @_once
   def fuzzer(self) -> fuzzing.Fuzzer:

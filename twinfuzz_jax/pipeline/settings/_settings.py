@@ -9,6 +9,7 @@ from twinfuzz_jax.pipeline.settings._flag import Flag, InKey, Values
 
 COMMANDS = {
   "run": "Train the twins, fuzz, retrain, harden, score and write a report.",
+  "scan": "Find how blur, noise, darkness and other changes hurt a trained model.",
   "train": "Train the vulnerable and the resistant twin.",
   "fuzz": "Find cases, training the twins first if they are missing.",
   "retrain": "Fine-tune on cases; --cases=none trains the control.",
@@ -24,8 +25,10 @@ _TRAINING = ("run", "train", "fuzz", "retrain", "harden", "prioritize")
 _FUZZING = ("run", "fuzz")
 _RETRAINING = ("run", "retrain")
 _HARDENING = ("run", "harden")
-_SHARED = tuple(name for name in _ALL if name != "prioritize")
+_SHARED = tuple(name for name in _ALL if name not in ("scan", "prioritize"))
 _SCORING = ("run", "evaluate")
+_UNDER_THREATS = ("run", "scan", "fuzz", "harden", "evaluate")
+SCORING = ("scan", "evaluate")  # They score a model as it is, and train nothing.
 GATES = ("min_clean", "min_transfer", "min_white_box")
 _FLOOR = (
   "The floor of {}, as a fraction. Below it, evaluate exits with 1 and run takes "
@@ -106,14 +109,16 @@ class Settings(Values):
     "for colour up to 64 pixels, else 4/255.", everyday=True, follows=("norm",))
   norm = Flag[str]("linf", v.choice("linf", "l2"), _ALL,
     "linf, or l2, which needs --eps.")
-  threats = Flag[list[str] | None](
-    None, v.threats, ("run", "fuzz", "harden", "evaluate"),
-    "In place of that ball: rotation, linf, l2 or module:factory; several for "
-    "evaluate. rotation=15 sets a limit in the threat's own unit.", everyday=True,
-    local_to=("evaluate",), omit_unset=True, names_contents=True)
-  level = Flag[int](3, v.whole(1, 5), ("run", "fuzz", "harden", "evaluate"),
-    "The limit of built-in threats that were given none, from 1 to 5.",
-    local_to=("evaluate",), part_of="threats")
+  threats = Flag[list[str] | None](None, v.threats, _UNDER_THREATS,
+    "In place of that ball, any of: noise, shot_noise, impulse_noise, blur, "
+    "motion_blur, brightness, contrast, fog, low_light, colour, pixelate, jpeg, shift, "
+    "zoom, occlusion and rotation; camera for all of those; spatial, linf, l2 or "
+    "module:factory. rotation=15 sets a limit in the threat's own unit. Default for "
+    "scan: camera and the ball.", everyday=True, local_to=SCORING, omit_unset=True,
+    names_contents=True)
+  level = Flag[int | None](None, v.whole(1, 5), _UNDER_THREATS,
+    "The limit of built-in threats that were given none, from 1 to 5. Default: 3, and "
+    "5 for spatial.", local_to=SCORING, part_of="threats")
 
   fuzzer = Flag[str]("twinfuzz", str, _FUZZING,
     "twinfuzz; hunt, which breaks most images and needs no twin; robot, cagfuzz, "
@@ -126,9 +131,10 @@ class Settings(Values):
     "Stop at so many cases. Default, with no other limit: a tenth of the images, or "
     "more of a small set; hunt runs until nothing is left.", everyday=True,
     computed=True)
-  max_seconds = Flag[float | None](None, v.number(0), _FUZZING,
-    "Stop after so long in the loop. That counts hunt's screening and fresh seeds, but "
-    "not compilation or the first seeds of other fuzzers.", everyday=True)
+  max_seconds = Flag[float | None](None, v.number(0), (*_FUZZING, "scan"),
+    "Stop after so long. A scan counts all but loading, and takes 300 by default. "
+    "Fuzzing counts its loop, with hunt's screening and fresh seeds.", everyday=True,
+    local_to=("scan",))
   max_mutations = Flag[int | None](None, v.whole(1, 2**53), _FUZZING,
     "Stop after so many mutations. Default: 200 for each case wanted.", computed=True)
   seed_attack = Flag[list[str] | None](None, v.names_or_none, _FUZZING,
@@ -155,8 +161,9 @@ class Settings(Values):
   coverage = Flag[list[str]]([], v.criteria, _FUZZING,
     "Report the cases' coverage by any of nc, kmnc, nbc, snac and tknc; nc:0.75 or "
     "kmnc:100 sets a criterion's parameter.")
-  export_faults = Flag[int](0, v.whole(0), _FUZZING,
-    "Round up to so many faults to 8 bits, and save those still wrong as PNG files.")
+  export_faults = Flag[int](0, v.whole(0), (*_FUZZING, "scan"),
+    "Round up to so many faults to 8 bits, and save those still wrong as PNG files. "
+    "Default for scan: 100.", local_to=("scan",))
 
   epochs = Flag[int](10, v.whole(1), _TRAINING,
     "Epochs for each twin.", everyday=True)
@@ -176,12 +183,14 @@ class Settings(Values):
   harden = Flag[bool](True, None, ("run",),
     "Skip hardening.", everyday=True)
   harden_epochs = Flag[int](35, v.whole(1), _HARDENING,
-    "Epochs of hardening.", everyday=True)
+    "Epochs of hardening. Unless it is given, a costly model gets fewer under built-in "
+    "threats.", everyday=True, computed=True)
   harden_learning_rate = Flag[float | None](None, v.number(0), _HARDENING,
     "Default: --learning_rate if given; else the hardener's own, lower for long "
     "training and for imports.", computed=True)
   hardener = Flag[str]("corpus", str, _HARDENING,
-    "corpus, the baselines pgd, fast_fgsm and trades, or module:factory.",
+    "corpus, augment, the baselines pgd, fast_fgsm and trades, or module:factory. "
+    "Unless it is given, several built-in threats take augment.",
     names_contents=True)
   hardener_args = Flag[dict[str, Any]]({}, v.keywords, _HARDENING,
     "JSON keywords for the hardener's factory.", follows=("hardener",))
@@ -206,7 +215,7 @@ class Settings(Values):
   method_args = Flag[dict[str, Any]]({}, v.keywords, (*_RETRAINING, "prioritize"),
     "JSON keywords for --method, or for --select.", local_to=("prioritize",),
     follows=("method", "select"))
-  black_box = Flag[str | None](None, v.reference, ("prioritize",),
+  black_box = Flag[str | None](None, v.reference, ("scan", "prioritize"),
     "In place of --model: a module:function from NumPy images to class indices.",
     everyday=True, follows=("model",), names_contents=True)
   max_queries = Flag[int | None](None, v.whole(1), ("prioritize",),
@@ -234,6 +243,17 @@ class Settings(Values):
     _FLOOR.format("transfer accuracy under any attack"), local_to=("evaluate",))
   min_white_box = Flag[float | None](None, v.number(0, 1), _SCORING,
     _FLOOR.format("white-box accuracy"), local_to=("evaluate",))
+  min_threats = Flag[float | dict[str, float] | None](None, v.floors, ("evaluate",),
+    "The floor of the worst case under each threat: one fraction for all, or "
+    "blur=0.8,jpeg=0.85.", inherited=False)
+  min_cases = Flag[float | None](None, v.number(0, 1), ("evaluate",),
+    "The floor of accuracy on --cases, such as the faults of a scan.", inherited=False)
+  baseline = Flag[str | None](None, v.path, ("evaluate",),
+    "An earlier work directory to compare with, image by image. Its threats and suite "
+    "are the default.", inherited=False)
+  max_drop = Flag[float](0.0, v.number(0, 1), ("evaluate",),
+    "Exit with 1 if a score is more than this fraction below --baseline's, beyond "
+    "chance.", inherited=False)
 
   dry_run = Flag[bool](False, None, ("sweep",),
     "Print the plan and any missing inputs, and write nothing.", everyday=True,

@@ -113,6 +113,16 @@ def threats(text: str) -> list[str]:
   return parts
 
 
+def floors(text: str) -> float | dict[str, float]:
+  """One fraction, or a fraction for each name."""
+  if text.startswith("{"):  # As `show` writes it.
+    text = ",".join(f"{name}={floor}" for name, floor in keywords(text).items())
+  if "=" not in text:
+    return number(0, 1)(text)
+  pairs = (part.partition("=") for part in threats(text))
+  return {name: number(0, 1)(floor) for name, _, floor in pairs}
+
+
 def size(text: str) -> list[int]:
   parts = [whole(1, 4096)(part) for part in text.lower().replace(",", "x").split("x")]
   if len(parts) > 3:

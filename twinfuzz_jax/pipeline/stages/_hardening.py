@@ -35,7 +35,7 @@ def _harden(job: Job, start: str, check_size: int) -> store.SavedModel:
   return {
     "trained": True,
     "start": start,
-    "hardener": job.settings.hardener,
+    "hardener": methods.hardener_name,
     "threat": methods.threat_name,
     "checks": [check._asdict() for check in made.checks],  # type: ignore[misc]
     "chosen": made.chosen,

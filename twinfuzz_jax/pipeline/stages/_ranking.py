@@ -129,6 +129,17 @@ def _split_to_rank(job: Job) -> str:
   return split
 
 
+def warn_of_class_order(job: Job) -> None:
+  inputs = job.inputs
+  is_guess = job.settings.black_box and inputs.dataset.guessed_order
+  if is_guess and other_order(inputs.class_names):
+    inputs.warnings.append(
+      "The black box's classes are taken to be in the natural order of their names, "
+      "but Keras and torchvision use sorted(), which differs here. Give "
+      "--class_names."
+    )
+
+
 def add_ranking(job: Job) -> None:
   """Ranks --cases, else the directory's own, else the images that would be scored."""
   inputs, s, train = job.inputs, job.settings, job.inputs.dataset.train
@@ -142,13 +153,7 @@ def add_ranking(job: Job) -> None:
     s.method_args,
     selection.Pool(train[:0].with_labels(None), like, train=train),
   )
-  names = inputs.class_names
-  if s.black_box and inputs.dataset.guessed_order and other_order(names):
-    inputs.warnings.append(
-      "The black box's classes are taken to be in the natural order of their names, "
-      "but Keras and torchvision use sorted(), which differs here. Give "
-      "--class_names."
-    )
+  warn_of_class_order(job)
   if inputs.trains_twins and not s.black_box:
     _training.add_twins(job)
   elif "dataset" not in s.given and s.method != "random":

@@ -13,7 +13,6 @@ from twinfuzz_jax import (
   attacks,
   data,
   evaluation,
-  kernels,
   models,
   store,
   threats,
@@ -21,9 +20,9 @@ from twinfuzz_jax import (
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline.engine import Job
 from twinfuzz_jax.pipeline.settings import as_flags
+from twinfuzz_jax.pipeline.stages import _measure, _summary
 
 _WORTH_ESTIMATING = 1e12  # Multiply-adds: some tens of seconds on a CPU.
-_CURVE_POINTS, _CURVE_END = 21, 0.97  # It ends at this quantile of the breaking eps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +40,6 @@ class Scored:
     if self.extra is None:
       return self.name
     return f"{self.name}-{job.fingerprints.model(self.extra)['sha256']}"
-
-
-def _pack(right: np.ndarray) -> store.Bits:
-  return {"size": len(right), "bits": np.packbits(right).tobytes().hex()}
-
-
-def unpack(packed: store.Bits) -> np.ndarray:
-  bits = np.frombuffer(bytes.fromhex(packed["bits"]), np.uint8)
-  return np.unpackbits(bits, count=packed["size"]).astype(bool)
 
 
 def _announce(
@@ -110,136 +100,64 @@ def transfer(job: Job, scored: Scored, frozen_file: str) -> dict[str, store.Bits
   right = evaluation.transferred(
     scored.classifier(job), frozen, job.settings.chunk_size
   )
-  return {name: _pack(flags) for name, flags in right.items()}
+  return {name: _summary.pack(flags) for name, flags in right.items()}
 
 
-def _by_eps(
-  job: Job,
-  model: models.Classifier,
-  attacked: data.Split,
-  ball: kernels.Budget,
-  unbroken: np.ndarray,
-) -> store.Curve:
-  """The curve, on a scale that ends where nearly all images have been broken."""
-  size, limit = job.settings.chunk_size, float(ball.eps)
-  needed = evaluation.breaking_eps(model, attacked, ball.norm, chunk_size=size)
-  needed = np.where(
-    unbroken, needed.astype(float), np.minimum(needed, limit, dtype=float)
-  )
-  right = needed[needed > 0]
-  found = right[np.isfinite(right)]
-  end = float(f"{np.quantile(found, _CURVE_END):.2g}") if len(found) else limit
-  eps = sorted(
-    {limit, *(float(f"{e:.6g}") for e in np.linspace(0, end, _CURVE_POINTS))}
-  )
-  median = float(np.median(right)) if len(right) else np.inf
-  return {
-    "eps": eps,
-    "accuracy": [float(np.mean(needed > each)) for each in eps],
-    "size": len(attacked),
-    "norm": ball.norm,
-    "median": median if np.isfinite(median) else None,
-    "by_image": [float(f"{e:.4g}") if np.isfinite(e) else None for e in needed],
-  }
-
-
-def _of_threat(
+def _attack(
   job: Job,
   model: models.Classifier,
   attacked: data.Split,
   threat: threats.Threat,
-  scores: evaluation.Scores,
-) -> store.ThreatScores:
-  shape = attacked.image_shape
-  right = evaluation.accuracy_by_level(model, attacked, threat, **_keywords(job))
-  return {
-    "unit": threats.unit_of(threat),
-    "limit": threats.limit_of(threat, shape),
-    "images": len(attacked),
-    "worst_case": scores.white_box.value,
-    "levels": [threats.limit_of(level, shape) for level in threats.at_levels(threat)],
-    "by_level": right.mean(1).tolist(),
-  }
-
-
-def _by_class(labels: np.ndarray, right: np.ndarray, count: int) -> list[float | None]:
-  correct, sizes = (
-    np.bincount(a, minlength=count).tolist() for a in (labels[right], labels)
+) -> evaluation.Scores | None:
+  """The suite's scores; None for a built-in threat, whose probe is its search."""
+  if isinstance(threat, threats.BuiltIn) and not job.settings.attacks:
+    _progress.log.info("  %s on %d images", threats.name_of(threat), len(attacked))
+    return None
+  suite, keywords = job.methods.suite(threat), _keywords(job)
+  _announce(job, model, suite.white_box, attacked)
+  return evaluation.evaluate(
+    model, attacked, threat, suite=suite, attack_size=len(attacked), **keywords
   )
-  return [n / size if size else None for n, size in zip(correct, sizes, strict=True)]
 
 
-def _clean_only(
-  job: Job, model: models.Classifier, test: data.Split
+def score(
+  job: Job, stage: str, scored: Scored, split: str, rows: np.ndarray | None
 ) -> store.ScoreStage:
-  labels = test.require_labels()
-  right = evaluation.predict(model, test, chunk_size=job.settings.chunk_size) == labels
-  return {
-    "clean": _pack(right),
-    "white_box": {},
-    "per_class": _by_class(labels, right, model.num_classes),
-    "per_class_white_box": [None] * model.num_classes,
-    "broken": {},
-    "by_eps": None,
-    "threats": {},
-    "bad_gradients": 0,
-    "warnings": [],
-    "attacks": [],
-  }
-
-
-def score(job: Job, scored: Scored, split: str) -> store.ScoreStage:
-  """Attacks a model under each threat. White-box accuracy is the worst of them."""
+  """Scores a model under each threat, on the first images or on stored `rows`."""
   methods, model, test = job.methods, scored.classifier(job), job.inputs.split(split)
+  target = _measure.Target(evaluation.judge_by(model, job.settings.chunk_size), model)
+  classes = target.judge(test)[0]
   if methods.is_clean_only:
-    return _clean_only(job, model, test)
-  attacked, by_eps = test.first(methods.attack_size), None
+    return _summary.summarise(job, stage, test, classes, test[:0], {}, {})
+  rows = test.first(methods.attack_size).indices if rows is None else rows
+  places = _summary.positions(test, rows)
+  attacked, right = test[places], (classes == test.labels)[places]
+  measured: dict[str, _measure.Measured] = {}
   withstood: dict[str, np.ndarray] = {}  # By the ball's attacks, and by other threats.
-  by_threat: dict[str, store.ThreatScores] = {}
   every: list[evaluation.Scores] = []
+  used: dict[str, attacks.Attack] = {}
   for name, threat in methods.threats_by_name.items():
-    suite = methods.suite(threat)
-    _announce(job, model, suite.white_box, test)
-    scores = evaluation.evaluate(
-      model,
-      test,
-      threat,
-      suite=suite,
-      attack_size=methods.attack_size,
-      **_keywords(job),
+    scores = _attack(job, model, attacked, threat)
+    levels, draws = bool(job.settings.threats), 0 if job.settings.attacks else None
+    found = _measure.measure(
+      job, target, attacked, right, threat, levels=levels, draws=draws
     )
-    every.append(scores)
-    if threats.is_ball(threat) and threat is methods.leading_threat:
-      withstood |= scores.withstood
-      by_eps = _by_eps(job, model, attacked, threat, scores.standing)
-    else:
-      withstood[name] = scores.standing
-    if job.settings.threats:
-      by_threat[name] = _of_threat(job, model, attacked, threat, scores)
-
-  right, left = scores.predictions == scores.labels, scores.attacked_right
-  broken = {"clean": int((~left).sum())}
-  for name, flags in withstood.items():
-    left, broken[name] = left & flags, int((left & ~flags).sum())
-  suites = map(methods.suite, methods.threats_by_name.values())
-  return {
-    "clean": _pack(right),
-    "white_box": {name: _pack(flags) for name, flags in withstood.items()},
-    "per_class": _by_class(scores.labels, right, model.num_classes),
-    "per_class_white_box": _by_class(
-      attacked.require_labels(), left, model.num_classes
-    ),
-    "broken": broken,
-    "by_eps": by_eps,
-    "threats": by_threat,
-    "bad_gradients": max(found.bad_gradients for found in every),
-    "warnings": list(
-      dict.fromkeys(as_flags(w) for found in every for w in found.warnings)
-    ),
-    "attacks": job.fingerprints.attacks(
-      {attack.name: attack for suite in suites for attack in suite.white_box}.values()
-    ),
-  }
+    if scores:
+      every.append(scores)
+      used |= {attack.name: attack for attack in methods.suite(threat).white_box}
+      # Within a ball the score is the suite's alone, so that it can be compared.
+      before = True if threats.is_ball(threat) else found.withstood
+      found = found._replace(withstood=before & scores.standing)
+    measured[name] = found
+    leads = threats.is_ball(threat) and threat is methods.leading_threat
+    withstood |= scores.withstood if scores and leads else {name: found.withstood}
+  result = _summary.summarise(job, stage, test, classes, attacked, measured, withstood)
+  of_few = evaluation.about_one_class(attacked.require_labels(), classes[places])
+  warnings = [as_flags(w) for found in every for w in found.warnings if w not in of_few]
+  result["warnings"] = list(dict.fromkeys(warnings + result["warnings"]))
+  result["bad_gradients"] = max((found.bad_gradients for found in every), default=0)
+  result["attacks"] = job.fingerprints.attacks(used.values())
+  return result
 
 
 def on_cases(job: Job, scored: Scored) -> store.CasesScore:

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from twinfuzz_jax import models, store, threats
 from twinfuzz_jax.pipeline.engine import (
   GIVEN,
@@ -13,7 +15,7 @@ from twinfuzz_jax.pipeline.engine import (
   Stage,
   hashed,
 )
-from twinfuzz_jax.pipeline.stages import _scores
+from twinfuzz_jax.pipeline.stages import _scores, _summary
 from twinfuzz_jax.pipeline.stages._scores import Scored
 
 # A scoring stage's name stands for these, so other values make another evaluation.
@@ -36,7 +38,7 @@ def split_name(job: Job, scored: Sequence[Scored]) -> str:
   trained = any(job.has(name) and not job.given(name) for name in MODELS)
   if dataset.whole is None or dataset.whole.source in learnt:
     return "test"
-  if trained or job.command not in ("evaluate", "prioritize"):
+  if trained or job.command not in ("scan", "evaluate", "prioritize"):
     return "test"
   if learnt:
     job.inputs.warnings.append(
@@ -80,11 +82,23 @@ def _transfer_source(job: Job, scored: Sequence[Scored]) -> str | None:
   return None
 
 
+def _paired_rows(job: Job, split: str) -> np.ndarray | None:
+  """The baseline's attacked images that this split has, unless they are its first."""
+  if job.baseline_rows is None or job.methods.is_clean_only:
+    return None
+  test, size = job.inputs.stored_split(split), job.methods.attack_size
+  rows = job.baseline_rows[np.isin(job.baseline_rows, test.indices)][:size]
+  is_usual = not len(rows) or np.array_equal(rows, test.first(size).indices)
+  return None if is_usual else rows
+
+
 def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
   """Plans the scores of these models."""
   job.split = split = split_name(job, scored)
   suite, kind = _suite_names(job)
   tag = f"{kind}-{split}{limit_of(job, split)}-{job.methods.attack_size}"
+  if (rows := _paired_rows(job, split)) is not None:
+    tag += f"-{hashed(rows.tolist())['sha256']}"
   key = job.keys.of("test_dataset", "eps", "norm", "attack_size")
   with_twin, source = key | job.keys.of("vulnerable"), _transfer_source(job, scored)
   stage = functools.partial(Stage, covered=(*OF_THE_SUITE, "threats"))
@@ -100,9 +114,15 @@ def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
   for model in scored:
     name, identity = model.name, model.identity(job)
     after, stages = [] if model.extra else [name], {"score": f"score/{identity}/{tag}"}
-    score = functools.partial(_scores.score, scored=model, split=split)
+    score = functools.partial(
+      _scores.score, stage=stages["score"], scored=model, split=split, rows=rows
+    )
+    title, outputs = (
+      f"{verb} the model `{name}`",
+      [_summary.pictures_file(stages["score"])],
+    )
     own = with_twin if name == VULNERABLE else key
-    job.add(stage(stages["score"], f"{verb} the model `{name}`", own, score, after))
+    job.add(stage(stages["score"], title, own, score, after, outputs))
     if source:
       stages |= {"frozen": frozen, "transfer": f"transfer/{source}/{identity}/{tag}"}
       transfer = functools.partial(_scores.transfer, scored=model, frozen_file=file)
