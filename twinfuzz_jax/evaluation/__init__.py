@@ -14,7 +14,7 @@ from twinfuzz_jax.evaluation._coverage import (
   neuron_ranges,
 )
 from twinfuzz_jax.evaluation._nearest import breaking_eps, nearest_faults
-from twinfuzz_jax.evaluation._probe import Probed, probe, to_bytes
+from twinfuzz_jax.evaluation._probe import EARLY_LEVELS, Probed, probe, to_bytes
 from twinfuzz_jax.evaluation._scores import (
   Scores,
   Suite,

@@ -17,6 +17,7 @@ from twinfuzz_jax import data, threats
 from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax.evaluation._accuracy import Judge
 
+EARLY_LEVELS = (0.25, 0.5)  # Accuracy often falls well before level 1.
 _AT_LIMIT_FIRST = 6  # Draws. Most faults are as strong as the limit allows.
 _FEW_DRAWS, _MANY_DRAWS = 12, 48
 _NEAR = 0.15  # How far a draw near the best one goes, as a share of the range.
@@ -46,6 +47,7 @@ class Probed(NamedTuple):
   Attributes:
     by_level: `[N, 6]`: right after one random change at each level. An image keeps its
       direction and noise pattern from level to level.
+    early: `[N, 2]`: likewise at `EARLY_LEVELS`.
     strip: `[6, H, W, C]`: one of the images at each level.
     broken: The rows of the images that are right when clean, and had a fault.
     faults: The mildest fault found for each of those,
@@ -53,6 +55,7 @@ class Probed(NamedTuple):
   """
 
   by_level: np.ndarray
+  early: np.ndarray
   strip: np.ndarray
   broken: np.ndarray
   faults: Changes
@@ -212,7 +215,12 @@ def probe(
   search, every = _Search(judge, split, threat, seed, chunk_size), np.arange(len(split))
   shown = int(right.argmax())
   by_level, strip = [right], [to_bytes(split.take([shown])[0])]
-  for level in threats.at_levels(threat)[1:]:
+  _, first, *others = threats.at_levels(threat)
+  early = [
+    ~search.attempt(every, _How.AT_LIMIT, shares=share, source=first)[1]
+    for share in EARLY_LEVELS
+  ]
+  for level in (first, *others):
     changes, wrong = search.attempt(every, _How.AT_LIMIT, source=level)
     by_level.append(~wrong)
     strip.append(changes.images[shown].copy())
@@ -223,6 +231,5 @@ def probe(
   if len(broken):
     search.soften(broken)
   faults = _select(search.kept, broken)
-  return Probed(
-    np.stack(by_level, 1), np.stack(strip), broken, faults, search.classes[broken]
-  )
+  right_at = (np.stack(by_level, 1), np.stack(early, 1))
+  return Probed(*right_at, np.stack(strip), broken, faults, search.classes[broken])

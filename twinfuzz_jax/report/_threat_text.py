@@ -20,7 +20,7 @@ def amount(severity: float, unit: str) -> str:
   if unit.startswith("of "):
     return f"{100 * severity:.3g}% {unit}"
   if unit in ("quality", "standard deviation"):
-    return f"{unit} {severity:.2g}"
+    return f"a {unit} of {severity:.3g}"
   return f"{severity:.4g} {unit}".strip()
 
 
@@ -61,7 +61,7 @@ def harm(entry: store.ModelScores, measure: str) -> list[str]:
   ]
   lines = [f"What hurts most is {listed(costs)}."]
   onsets = [
-    f"{name} at {amount(float(f'{onset:.2g}'), found[name]['unit'])}"
+    f"{name} near {amount(float(f'{onset:.2g}'), found[name]['unit'])}"
     for name in worst
     if (onset := found[name]["five_points_at"]) is not None
   ]

@@ -101,7 +101,9 @@ class Spatial(_InDegrees):
   """
 
   name: ClassVar[str] = "spatial"
-  draws: ClassVar[int] = 188  # With the levels, a quarter of the standard grid's 775.
+  draws: ClassVar[int] = (
+    180  # With the levels, under a quarter of the usual grid's 775.
+  )
 
   def sample(self, key: jax.Array, origin: jax.Array) -> jax.Array:
     # Errors lie mostly at the ends of each range, so a third of the draws do.

@@ -23,6 +23,7 @@ class Measured(NamedTuple):
   """What a threat did to N images, of which it broke F. It holds only arrays."""
 
   by_level: np.ndarray  # [N, 6], or [N, 0] if levels were not asked for.
+  early: np.ndarray  # Likewise, at `evaluation.EARLY_LEVELS`.
   withstood: np.ndarray  # [N]: right when clean, and no fault was found.
   needed: np.ndarray  # [N] within a ball, as `evaluation.breaking_eps` gives it.
   strips: np.ndarray  # [1, 6, H, W, C], or with no levels [0].
@@ -84,7 +85,7 @@ def measure(
   draws: int | None = None,
 ) -> Measured:
   """`right` marks the images that are right when clean. A ball needs no `draws`."""
-  found: dict[str, Any] = {"by_level": np.zeros((len(part), 0), bool)}
+  found: dict[str, Any] = dict.fromkeys(("by_level", "early"), np.zeros((len(part), 0)))
   found |= {"strips": np.zeros(0, np.uint8), "needed": np.zeros(0)}
   if levels:
     own = target.classifier.chunk_size if target.classifier else _BLACK_BOX_CHUNK
@@ -100,6 +101,7 @@ def measure(
     )
     found |= _in_words(threat, probed.faults.severities, probed.faults.parameters) | {
       "by_level": probed.by_level,
+      "early": probed.early,
       "withstood": right & ~np.isin(np.arange(len(part)), probed.broken),
       "strips": probed.strip[None],
       "rows": part.indices[probed.broken],

@@ -69,18 +69,28 @@ def _by_eps(ball: kernels.Budget, found: Measured) -> store.Curve:
   }
 
 
+def _level_of_notable_fall(found: Measured) -> float | None:
+  """Where accuracy first falls by five points, interpolated between levels."""
+  clean, *later = found.by_level.mean(0)
+  accuracy = np.array([clean, *found.early.mean(0), *later])
+  levels = np.array([0, *evaluation.EARLY_LEVELS, *range(1, len(later) + 1)])
+  if not len(fallen := np.flatnonzero(accuracy <= clean - _NOTABLE_FALL)):
+    return None
+  pair = [fallen[0], fallen[0] - 1]
+  return float(np.interp(clean - _NOTABLE_FALL, accuracy[pair], levels[pair]))
+
+
 def _of_threat(
   threat: threats.Threat, found: Measured, shape: tuple[int, ...]
 ) -> store.ThreatScores:
   by_level, each = found.by_level.mean(0), threats.at_levels(threat)
   limit, *levels = (threats.limit_of(one, shape) for one in (threat, *each))
-  numbers, notable = np.arange(len(each)), None
-  if len(fallen := np.flatnonzero(by_level <= by_level[0] - _NOTABLE_FALL)):
-    pair = [fallen[0], fallen[0] - 1]
-    level = np.interp(by_level[0] - _NOTABLE_FALL, by_level[pair], pair)
-    notable = float(np.interp(level, numbers, levels))
-    if isinstance(threat, threats.BuiltIn):  # Its unit need not be linear in its level.
-      notable = threats.limit_of(each[-1].scaled(level / threats.LEVELS), shape)
+  level, notable = _level_of_notable_fall(found), None
+  if level is not None and isinstance(threat, threats.BuiltIn):
+    # Its unit need not be linear in its level.
+    notable = threats.limit_of(each[-1].scaled(level / threats.LEVELS), shape)
+  elif level is not None:
+    notable = float(np.interp(level, range(len(levels)), levels))
   # A built-in threat's `limit` rises with its level, even where its severity falls.
   scale: Any = [limit, *levels]
   if isinstance(threat, threats.BuiltIn):
