@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 import traceback
 import zipfile
 import zlib
@@ -67,6 +68,7 @@ def check_number(
   kind = numbers.Integral if whole else numbers.Real
   if not (isinstance(value, kind) and low <= value <= high and math.isfinite(value)):  # type: ignore[operator]
     span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+    span = re.sub(r"\.0\b", "", span)
     raise InputError(
       f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}."
     )

@@ -308,7 +308,7 @@ def test_a_weighted_pool_prefers_new_entries_and_drops_the_oldest():
     *(
       (name, {}, "only its logits")
       for name in BRIEF_FUZZERS
-      if name not in ("twinfuzz", "robot")
+      if name not in ("twinfuzz", "robot", "hunt")
     ),
     ("robot", {"classes": 5}, "has 2 classes"),
     ("robot", {"variant": "mine"}, "paper, code"),

@@ -59,7 +59,7 @@ def test_run_scores_every_model_three_ways(finished):
       < scores["clean"]
       < scores["intervals"]["clean"][1]
     )
-    assert re.search(rf"{name} +{100 * scores['clean']:.1f}%", printed.out)
+    assert re.search(rf"{name} +[\d of,]+ {100 * scores['clean']:.1f}%", printed.out)
   gain = found["gain_over_control"]["clean"]["difference"]
   assert gain == pytest.approx(
     found["models"]["retrained"]["clean"] - found["models"]["control"]["clean"]

@@ -148,9 +148,9 @@ def test_cells_share_candidates_only_if_they_would_craft_the_same(
   """
   craft, crafted = _candidates.Source._craft, []
 
-  def counting(self, rows, *more):
+  def counting(self, attacks, rows, *more):
     crafted.append(len(rows))
-    return craft(self, rows, *more)
+    return craft(self, attacks, rows, *more)
 
   monkeypatch.setattr(_candidates.Source, "_craft", counting)
   out, alone = tmp_path / "out", tmp_path / "alone"
