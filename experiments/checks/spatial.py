@@ -3,7 +3,8 @@
 pip install torch foolbox
 python -m experiments.checks.spatial runs/spatial
 
-It takes the work directory of configs/spatial_mnist.cfg, and 1,000 test images.
+It takes the work directory of configs/spatial_mnist.cfg. The grid is slow, so it gets
+the first 1,000 test images. The search also scores the hardened model on all 10,000.
 """
 
 import json
@@ -50,11 +51,12 @@ def ours(folder: pathlib.Path, test: data.Split) -> dict:
 
 def main(workdir: str) -> None:
   kernels.use_all_cores()
-  test = data.load("data/mnist").test[:1000]
+  test = (whole := data.load("data/mnist").test)[:1000]
   found = {"minutes": store.read(workdir).results["stages"]["hardened"]["seconds"] / 60}
   for name in ("resistant", "hardened"):
     folder = pathlib.Path(workdir, "models", name)
     found[name] = ours(folder, test) | {"grid": grid(folder, test)}
+  found["hardened, all images"] = ours(folder, whole)
   (RESULTS / "spatial.json").write_text(text := json.dumps(found, indent=1) + "\n")
   print(text)
 
