@@ -68,6 +68,7 @@ setuptools.setup(
     "tpu": [f"jax[tpu]{JAX}"],
     "keras": ["keras>=3.16"],
     "torch": ["torch>=2.9"],
+    "onnx": ["onnx>=1.21"],
     "hub": ["huggingface_hub>=1.0", "safetensors>=0.5"],
     "tensorboard": ["tensorboard>=2.20"],
     "tfds": ["importlib_resources>=6", "tensorflow"],
@@ -79,7 +80,10 @@ setuptools.setup(
       "scikit-image>=0.24",
     ],
     # The implementations that imported models, coverage and rankings are held to.
-    "oracles": ["dnn-tip", "timm", "torch==2.13.0", "torchvision", "transformers"],
+    "oracles": [
+      *("dnn-tip", "onnxruntime", "onnxscript", "timm"),
+      *("torch==2.13.0", "torchvision", "transformers"),
+    ],
     "lint": ["mypy==2.5.0", "ruff==0.17.8"],
     "benchmark": ["torch==2.13.0"],
   },

@@ -114,7 +114,6 @@ def test_fingerprint_follows_weights_settings_structure_and_source(plugin):
 @pytest.mark.parametrize(
   ("name", "message"),
   [
-    ("net.onnx", "ONNX"),
     ("net.safetensors", "weights without the network"),
     ("net.pkl", "not a kind of model"),
     ("saved/saved_model.pb", "SavedModel"),

@@ -20,8 +20,6 @@ _REFUSED = {
   ".safetensors": "holds weights without the network. Name its folder if a hub "
   "model's config.json is there. Otherwise write a function that builds the model and "
   "loads these weights, and give `model='module:function'`.",
-  ".onnx": "is ONNX, which is not supported. Give the model that it was exported "
-  "from: a Keras file, a torch.export file (.pt2), or `model='module:function'`.",
 }
 
 Shape = Sequence[int] | None
@@ -43,8 +41,9 @@ def load(
 
   Args:
     name: A model folder, such as `WORKDIR/models/retrained`; a Keras file (`.keras`,
-      `.h5`); a `torch.export` file (`.pt2`); `hf:NAME` or a local copy of it; or
-      `module:function`, called without arguments, that returns what `wrap` takes.
+      `.h5`); a `torch.export` file (`.pt2`); an ONNX file (`.onnx`); `hf:NAME` or a
+      local copy of it; or `module:function`, called without arguments, that returns
+      what `wrap` takes.
     input_shape: The data's height, width and channels. Used only where the model
       leaves them open.
     mean: The model is given `(images - mean) / std`, of images in [0, 1]. One number,

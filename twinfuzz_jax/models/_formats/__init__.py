@@ -14,6 +14,7 @@ from twinfuzz_jax.models._classifier import Classifier, Network
 from twinfuzz_jax.models._formats.flax import _flax
 from twinfuzz_jax.models._formats.hub import _hub
 from twinfuzz_jax.models._formats.keras import _keras
+from twinfuzz_jax.models._formats.onnx import _onnx
 from twinfuzz_jax.models._formats.torch import _torch
 from twinfuzz_jax.models._zoo import _builtin
 
@@ -112,6 +113,11 @@ FORMATS = (
       lambda module, shape, _: _torch.from_module(module, shape),
     ),
     restore=_torch.restore,
+  ),
+  Format(
+    "onnx",
+    Files(_onnx.load, "an ONNX file (.onnx)", suffixes=(".onnx",)),
+    restore=_onnx.restore,
   ),
   Format(
     "hub",

@@ -42,13 +42,6 @@ DTYPES: dict[int, tuple[Any, str]] = {
 }
 
 
-def working_dtype(dtype: Any) -> Any:
-  """The type that stands for `dtype` here: all floats are float32."""
-  if jnp.issubdtype(dtype, jnp.floating):
-    return np.float32
-  return np.int32 if dtype == np.int64 else dtype
-
-
 @dataclasses.dataclass(frozen=True)
 class Entry:
   """Where a tensor lies. Tied weights have equal entries."""

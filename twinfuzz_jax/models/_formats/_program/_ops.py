@@ -34,6 +34,13 @@ class Image:
 Tensor = jax.Array | Image
 
 
+def working_dtype(dtype: Any) -> Any:
+  """The type that stands for `dtype` here: all floats are float32."""
+  if jnp.issubdtype(dtype, jnp.floating):
+    return np.float32
+  return np.int32 if dtype == np.int64 else dtype
+
+
 def plain(x: Tensor) -> jax.Array:
   """`x` with its axes in PyTorch's order."""
   return x.array.transpose(_PLACE) if isinstance(x, Image) else x
@@ -76,7 +83,7 @@ def pointwise(function: Operator) -> Operator:
   return call
 
 
-def _along(function: Operator) -> Operator:
+def along(function: Operator) -> Operator:
   """An operator along `dim` that keeps the rank, so an `Image` stays one."""
 
   def call(x: Any, dim: int = 0, **keywords: Any) -> Any:
@@ -293,7 +300,9 @@ VIEWS = frozenset(
 _POINTWISE: dict[str, Operator] = {
   **dict.fromkeys(COPIES, _cast),
   **{n: getattr(jnp, n) for n in ("exp", "log", "sqrt", "square", "reciprocal")},
-  **{n: getattr(jnp, n) for n in ("floor", "round", "sign", "logical_not")},
+  **{n: getattr(jnp, n) for n in ("ceil", "floor", "round", "sign", "logical_not")},
+  **{n: getattr(jnp, n) for n in ("cos", "sin")},
+  **{n: _binary(getattr(jnp, n)) for n in ("logical_and", "logical_or", "remainder")},
   **{n: _binary(getattr(operator, n)) for n in ("mul", "eq", "ne", "lt", "le")},
   **{n: _binary(getattr(operator, n)) for n in ("gt", "ge")},
   **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), _clamp),
@@ -305,6 +314,8 @@ _POINTWISE: dict[str, Operator] = {
   "div": _divide,
   "erf": jax.lax.erf,
   "expand_as": lambda x, other: jnp.broadcast_to(x, other.shape),
+  "fill": lambda x, value: jnp.full_like(x, value),
+  "floor_divide": _binary(jnp.floor_divide),
   "full_like": _full_like,
   "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
   "maximum": _binary(jnp.maximum),
@@ -322,12 +333,16 @@ _IN_ORDER: dict[str, Operator] = {
   **dict.fromkeys(("view", "reshape", "_unsafe_view"), _reshape),
   **dict.fromkeys(("t", "numpy_T"), jnp.transpose),
   "arange": _arange,
+  "einsum": lambda equation, tensors, path=None: jnp.einsum(equation, *tensors),
   "expand": _expand,
   "flatten": _flatten,
   "flip": lambda x, dims: jnp.flip(x, dims),
   "full": _full,
   "index": _index,
+  "index_select": lambda x, dim, index: jnp.take(x, index, dim),
   "max": _max,
+  "new_ones": lambda x, size, dtype=None, **_: jnp.ones(size, dtype or x.dtype),
+  "new_zeros": lambda x, size, dtype=None, **_: jnp.zeros(size, dtype or x.dtype),
   "ones": functools.partial(_full, fill_value=1.0),
   "repeat": lambda x, repeats: jnp.tile(x, repeats),
   "roll": lambda x, shifts, dims=(): jnp.roll(x, shifts, dims or None),
@@ -358,6 +373,7 @@ _ALONG: dict[str, Operator] = {
 _REDUCTIONS: dict[str, Operator] = {
   **{name: getattr(jnp, name) for name in ("amax", "amin", "any", "mean", "sum")},
   "linalg_vector_norm": _vector_norm,
+  "logsumexp": jax.nn.logsumexp,
   "std": lambda x, **keywords: jnp.sqrt(_variance(x, **keywords)),
   "var": _variance,
 }
@@ -373,7 +389,7 @@ _SIZES: dict[str, Operator] = {
 TABLE: dict[str, Operator] = {
   **{name: pointwise(f) for name, f in _POINTWISE.items()},
   **{name: in_order(f) for name, f in _IN_ORDER.items()},
-  **{name: _along(f) for name, f in _ALONG.items()},
+  **{name: along(f) for name, f in _ALONG.items()},
   **{name: _reduction(f) for name, f in _REDUCTIONS.items()},
   **{name: _on_sizes(f) for name, f in _SIZES.items()},
   **dict.fromkeys(("pad", "constant_pad_nd"), _pad),

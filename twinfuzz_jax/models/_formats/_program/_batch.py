@@ -13,13 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models._formats.torch import _ops
-from twinfuzz_jax.models._formats.torch._graph import Graph, Node
+from twinfuzz_jax.models._formats._program import _ops
+from twinfuzz_jax.models._formats._program._graph import FAILURES, Graph, Node
 
 Shape = tuple[int, ...]
 _FILLS = ("full", "ones", "zeros")
 _MIXES = "it mixes a batch's images"
-_FAILURES = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 
 
 def for_one_image(
@@ -40,10 +39,11 @@ def for_one_image(
     def run(weights: Mapping[str, jax.Array]) -> None:
       images = _ops.Image(jnp.zeros((batch, *input_shape)))
       values.update(weights, **{graph.image: images})
+      values.update(jax.tree.map(jnp.asarray, graph.constants))
       for node in graph.nodes:
         try:
           step(node, values)
-        except _FAILURES as error:
+        except FAILURES as error:
           remedy = "Check `input_shape=`, or replace that layer."
           if str(error) == _MIXES and graph.sizes[0] > 1:
             remedy = "Export the model with one image as its example."

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from twinfuzz_jax.models._classifier import Layer
-from twinfuzz_jax.models._formats.torch import _layers, _ops
-from twinfuzz_jax.models._formats.torch._graph import Graph, Node, Ref
+from twinfuzz_jax.models._formats._program import _layers, _ops
+from twinfuzz_jax.models._formats._program._graph import Graph, Node, Ref
 
 _PASSING = {*_ops.COPIES, *_ops.RESHAPES, *_layers.DROPOUTS}
 
@@ -75,6 +75,8 @@ def build(graph: Graph, values: Mapping[str, Any], trainable: Collection[str]) -
 def _kind(node: Node, from_image: set[str], values: Mapping[str, Any]) -> str | None:
   if node.op in ("add", "cat", "concat"):
     return "merge" if sum(name in from_image for name in node.reads) > 1 else None
+  if node.op == "convolution" and len(values[node.outputs[0]].shape) != 4:
+    return None  # One-dimensional: its units are not on the last axis.
   if node.op == "mean" and isinstance(node.first, Ref):
     dims = {dim % 4 for dim in node.inputs.get("dim") or ()}
     spatial = isinstance(values[node.first.name], _ops.Image) and dims == {2, 3}

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import kernels
-from twinfuzz_jax.models._formats.torch import _ops
-from twinfuzz_jax.models._formats.torch._ops import (
+from twinfuzz_jax.models._formats._program import _ops, _resampling
+from twinfuzz_jax.models._formats._program._ops import (
   Image,
   Operator,
   Tensor,
@@ -20,6 +20,7 @@ from twinfuzz_jax.models._formats.torch._ops import (
 from twinfuzz_jax.models._jaxpr import _fusion
 
 Sizes = Sequence[int]
+Pads = Sequence[int | kernels.Pair]  # For each axis: both sides alike, or each its own.
 BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
 DROPOUTS = ("dropout", "feature_dropout")
 
@@ -39,17 +40,33 @@ def _kernel(weight: Tensor) -> jax.Array:
   return _ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
-def _padding(padding: Sizes | str) -> kernels.Padding:
-  return (
-    padding.upper() if isinstance(padding, str) else [(p, p) for p in _pair(padding)]
-  )
+def _sides(padding: Pads) -> list[kernels.Pair]:
+  return [(p, p) if isinstance(p, int) else p for p in (padding[0], padding[-1])]
+
+
+def _padding(padding: Pads | str) -> kernels.Padding:
+  return padding.upper() if isinstance(padding, str) else _sides(padding)
+
+
+def _on_rows(function: Operator) -> Operator:
+  """The one-dimensional form of a layer: the same on an image one pixel high."""
+
+  def call(x: jax.Array, **keywords: Any) -> jax.Array:
+    for name, value in keywords.items():
+      if name == "weight":
+        keywords[name] = value[:, :, None]
+      elif isinstance(value, list) and value:
+        keywords[name] = [0 if name == "padding" else 1, *value]
+    return _ops.plain(function(x[:, :, None], **keywords))[:, :, 0]
+
+  return call
 
 
 def fused(x: Tensor, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | None:
   """`_fusion.block`, given the arguments of a convolution and of its pooling."""
   ones = (*conv.get("stride", ()), *conv.get("dilation", ()), conv.get("groups", 1))
   twos = {*pool["kernel_size"], *pool.get("stride", ())}
-  padded = any(pool.get("padding", ())) or pool.get("ceil_mode")
+  padded = np.any(pool.get("padding", ())) or pool.get("ceil_mode")
   if set(ones) != {1} or twos != {2} or padded:
     return None
   weights = (_kernel(conv["weight"]), conv.get("bias"))
@@ -61,14 +78,17 @@ def _conv(
   weight: Tensor,
   bias: Tensor | None = None,
   stride: Sizes = (1,),
-  padding: Sizes | str = (0,),
+  padding: Pads | str = (0,),
   dilation: Sizes = (1,),
   groups: int = 1,
   transposed: bool = False,
   output_padding: Sizes = (),
-) -> Image:
+) -> Tensor:
+  if len(x.shape) == 3 and not transposed:
+    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    return _on_rows(_conv)(x, weight=weight, bias=bias, groups=groups, **sizes)
   if transposed or len(x.shape) != 4:
-    raise ValueError("only two-dimensional, untransposed convolutions are supported")
+    raise ValueError("transposed and three-dimensional convolutions are not supported")
   y = kernels.grouped_conv(
     channels_last(x),
     _kernel(weight),
@@ -181,14 +201,42 @@ def _group_norm(
   return _ops.channels_first(_affine(y, weight, bias))
 
 
+def _instance_norm(x: Tensor, use_input_stats: bool = True, **keywords: Any) -> Tensor:
+  if not use_input_stats:
+    return _batch_norm(x, **keywords)
+  given = {k: v for k, v in keywords.items() if k in ("weight", "bias", "eps")}
+  return _group_norm(x, num_groups=x.shape[1], **given)
+
+
+def _rms_norm(
+  x: Tensor,
+  normalized_shape: Sizes,
+  weight: Tensor | None = None,
+  eps: float | None = None,
+) -> jax.Array:
+  x, axes = _ops.plain(x), tuple(range(-len(normalized_shape), 0))
+  power = jnp.square(x).mean(axes, keepdims=True)
+  return _affine(x * jax.lax.rsqrt(power + (eps or jnp.finfo(x.dtype).eps)), weight)
+
+
+def _local_response_norm(
+  x: Tensor, size: int, alpha: float, beta: float, k: float
+) -> Tensor:
+  x = channels_last(x)
+  edges = [(0, 0)] * (x.ndim - 1) + [((size - 1) // 2, size // 2)]
+  squares = jnp.pad(jnp.square(x), edges)
+  sums = sum(squares[..., i : i + x.shape[-1]] for i in range(size))
+  return _ops.channels_first(x * (k + alpha / size * sums) ** -beta)
+
+
 def _pool_padding(
-  size: Sizes, window: Sizes, strides: Sizes, padding: Sizes, ceil_mode: bool
+  size: Sizes, window: Sizes, strides: Sizes, padding: Pads, ceil_mode: bool
 ) -> list[kernels.Pair]:
-  pads = []
-  for n, k, stride, pad in zip(size, window, strides, padding, strict=True):
-    extra = -(n + 2 * pad - k) % stride if ceil_mode else 0
-    starts_inside = pad + extra < k  # Else PyTorch drops the last window.
-    pads.append((pad, pad + extra * starts_inside))
+  pads, sides = [], _sides(padding)
+  for n, k, stride, (low, high) in zip(size, window, strides, sides, strict=True):
+    extra = -(n + low + high - k) % stride if ceil_mode else 0
+    starts_inside = high + extra < k  # Else PyTorch drops the last window.
+    pads.append((low, high + extra * starts_inside))
   return pads
 
 
@@ -196,14 +244,14 @@ def _max_pool(
   x: Tensor,
   kernel_size: Sizes,
   stride: Sizes = (),
-  padding: Sizes = (0,),
+  padding: Pads = (0,),
   dilation: Sizes = (1,),
   ceil_mode: bool = False,
 ) -> Image:
   if set(dilation) != {1}:
     raise ValueError("dilated pooling is not supported")
   window, strides = _pair(kernel_size), _pair(stride or kernel_size)
-  pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
+  pads = _pool_padding(x.shape[2:], window, strides, padding, ceil_mode)
   return Image(kernels.max_pool(channels_last(x), window, strides, pads))
 
 
@@ -211,35 +259,27 @@ def _avg_pool(
   x: Tensor,
   kernel_size: Sizes,
   stride: Sizes = (),
-  padding: Sizes = (0,),
+  padding: Pads = (0,),
   ceil_mode: bool = False,
   count_include_pad: bool = True,
   divisor_override: int | None = None,
 ) -> Image:
   window, strides = _pair(kernel_size), _pair(stride or kernel_size)
-  if window == x.shape[2:] and not (any(padding) or divisor_override):
+  if window == x.shape[2:] and not (np.any(_sides(padding)) or divisor_override):
     return Image(channels_last(x).mean((1, 2), keepdims=True))
-  pads = _pool_padding(x.shape[2:], window, strides, _pair(padding), ceil_mode)
+  pads = _pool_padding(x.shape[2:], window, strides, padding, ceil_mode)
   sums = kernels.sum_pool(channels_last(x), window, strides, pads)
   counts = []
-  for axis, (n, (pad, _)) in enumerate(zip(x.shape[2:], pads, strict=True)):
-    starts = np.arange(sums.shape[axis + 1]) * strides[axis] - pad
-    bounds = (-pad, n + pad) if count_include_pad else (0, n)
+  for axis, (low, high) in enumerate(_sides(padding)):
+    n = x.shape[2 + axis]
+    starts = np.arange(sums.shape[axis + 1]) * strides[axis] - low
+    bounds = (-low, n + high) if count_include_pad else (0, n)
     counts.append(np.clip(starts + window[axis], *bounds) - np.clip(starts, *bounds))
   return Image(sums / (divisor_override or np.outer(*counts)[..., None]))
 
 
 def _bins(size: int, count: int) -> list[range]:
   return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-
-
-def _mix(x: Tensor, rows: np.ndarray, columns: np.ndarray) -> Image:
-  """Applies an `[out, in]` matrix along each spatial axis."""
-  matrices = (m.astype(np.float32) for m in (rows, columns))
-  mixed = jnp.einsum(
-    "nhwc,ih,jw->nijc", channels_last(x), *matrices, precision="highest"
-  )
-  return Image(mixed)
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Image:
@@ -250,7 +290,7 @@ def _adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Image:
   def means(size: int, count: int) -> np.ndarray:
     return np.array([np.isin(range(size), b) / len(b) for b in _bins(size, count)])
 
-  return _mix(x, means(height, rows), means(width, columns))
+  return _resampling.mix(x, means(height, rows), means(width, columns))
 
 
 def _adaptive_max_pool(x: Tensor, output_size: Sizes) -> Image:
@@ -261,29 +301,6 @@ def _adaptive_max_pool(x: Tensor, output_size: Sizes) -> Image:
     first = [jnp.take_along_axis(p, p.argmax(axis, keepdims=True), axis) for p in parts]
     y = jnp.concatenate(first, axis)
   return Image(y)
-
-
-def _resize(
-  x: Tensor,
-  output_size: Sizes | None,
-  scale_factors: Sequence[float] | None,
-  align_corners: bool | None = None,  # Nearest-neighbour resizing has none.
-) -> Image:
-  def weights(axis: int) -> np.ndarray:
-    size = x.shape[2 + axis]
-    factor = scale_factors[axis] if scale_factors else None
-    count = output_size[axis] if output_size else int(size * (factor or 1))
-    step, index = np.float32(1 / factor if factor else size / count), np.arange(count)
-    if align_corners is None:
-      places = np.floor(index.astype(np.float32) * step)
-    elif align_corners:
-      places = np.linspace(0, size - 1, count)
-    else:
-      places = (index + 0.5) * step - 0.5
-    distances = np.clip(places, 0, size - 1)[:, None] - np.arange(size)
-    return np.maximum(1 - np.abs(distances), 0)
-
-  return _mix(x, weights(0), weights(1))
 
 
 def _hardtanh(x: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array:
@@ -336,8 +353,11 @@ _NORMS: dict[str, Operator] = {
   "_native_batch_norm_legit_no_training": _batch_norm,
   "group_norm": _group_norm,
   "native_group_norm": _group_norm,
+  "instance_norm": _instance_norm,
   "layer_norm": _layer_norm,
   "native_layer_norm": _layer_norm,
+  "local_response_norm": _local_response_norm,
+  "rms_norm": _rms_norm,
 }
 _POOLS: dict[str, Operator] = {
   **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _max_pool),
@@ -359,6 +379,9 @@ KINDS = {name: kind for kind, table in _BY_KIND.items() for name in table}
 TABLE: dict[str, Operator] = {
   **{name: f for table in _BY_KIND.values() for name, f in table.items()},
   **dict.fromkeys(DROPOUTS, lambda x, p, train: x),
-  **dict.fromkeys(("upsample_bilinear2d", "upsample_nearest2d"), _resize),
+  "adaptive_avg_pool1d": _on_rows(_adaptive_avg_pool),
+  "avg_pool1d": _on_rows(_avg_pool),
+  "conv1d": _conv,
+  "max_pool1d": _on_rows(_max_pool),
   "scaled_dot_product_attention": _ops.in_order(_attention),
 }

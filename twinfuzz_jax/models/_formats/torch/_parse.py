@@ -1,86 +1,23 @@
 """Parses an exported program into the operators that compute its logits."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.models._formats.torch import _advice, _archive, _layers, _ops
+from twinfuzz_jax.models._formats._program import _graph, _layers, _ops
+from twinfuzz_jax.models._formats._program._graph import Graph, Node, Ref
+from twinfuzz_jax.models._formats.torch import _advice, _archive
 
-OPERATORS: dict[str, Callable[..., Any]] = _ops.TABLE | _layers.TABLE
 _RANDOM = {"bernoulli", "rand", "rand_like", "native_dropout"}
 _UPDATING = {"_native_batch_norm_legit", "_native_batch_norm_legit_functional"}
-_SQUASHING = {"softmax", "_softmax", "log_softmax", "_log_softmax", "sigmoid"}
 _CONSTANTS = ("bool", "bools", "float", "floats", "int", "ints", "string")
 _IGNORED = ("none", "device", "layout", "memory_format")
 
 
-@dataclasses.dataclass(frozen=True)
-class Ref:
-  """Stands for a value of the graph."""
-
-  name: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Node:
-  """One operator's call."""
-
-  op: str  # Without "aten.", the overload and any mark of working in place.
-  inputs: dict[str, Any]  # By their names in PyTorch's schema, in order.
-  outputs: tuple[str, ...]
-  in_place: bool = False
-
-  @property
-  def first(self) -> Any:
-    return next(iter(self.inputs.values()), None)
-
-  @property
-  def reads(self) -> list[str]:
-    return [x.name for x in jax.tree.leaves(self.inputs) if isinstance(x, Ref)]
-
-  def arguments(self, values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The first argument, and the others by name."""
-    first, *rest = _substitute(list(self.inputs.values()), values.__getitem__)
-    return first, dict(zip(list(self.inputs)[1:], rest, strict=True))
-
-  def run(self, values: dict[str, Any]) -> None:
-    """Adds the node's results to `values`."""
-    first, rest = self.arguments(values)
-    result = OPERATORS[self.op](first, **rest)
-    results = result if isinstance(result, list) else [result]
-    values.update(zip(self.outputs, results, strict=False))  # Some are never read.
-
-
-@dataclasses.dataclass(frozen=True)
-class Graph:
-  """The nodes that the logits depend on, in order."""
-
-  nodes: tuple[Node, ...]
-  image: str
-  logits: str
-  weights: Mapping[str, str]  # From names in the graph to names in the module.
-  trainable: frozenset[str]  # Names in the module.
-  sizes: tuple[int, ...]  # Of the example input, NCHW.
-  dynamic: tuple[bool, ...]  # Which of them may change.
-
-  def from_image(self) -> set[str]:
-    """The names of the tensors that depend on the image's pixels."""
-    names = {self.image}
-    for node in self.nodes:
-      if node.op != "sym_size" and names.intersection(node.reads):
-        names.update(node.outputs)
-    return names
-
-
 class NeedsDecomposingError(_errors.InputError):
   """A program that may run once PyTorch has rewritten it with simpler operators."""
-
-
-def _substitute(tree: Any, lookup: Callable[[str], Any]) -> Any:
-  return jax.tree.map(lambda x: lookup(x.name) if isinstance(x, Ref) else x, tree)
 
 
 def parse(archive: _archive.Archive, name: object) -> Graph:
@@ -101,13 +38,9 @@ def parse(archive: _archive.Archive, name: object) -> Graph:
       "module whose forward takes the images and returns only the logits."
     )
   _check_views(nodes, outputs[0], name)
-  logits = _before_activation(nodes, outputs[0])
-  needed, kept = {logits}, []
-  for node in reversed(nodes):
-    if needed.intersection(node.outputs):
-      needed.update(node.reads)
-      kept.append(node)
-  if unsupported := sorted({node.op for node in kept} - OPERATORS.keys()):
+  logits = _graph.before_activation(nodes, outputs[0])
+  kept, needed = _graph.leading_to(logits, nodes)
+  if unsupported := sorted({node.op for node in kept} - _graph.OPERATORS.keys()):
     raise NeedsDecomposingError(
       f"{name} uses operators that are not supported: {', '.join(unsupported)}. Save "
       "program.run_decompositions(), which turns many into simpler ones. If that was "
@@ -123,8 +56,7 @@ def parse(archive: _archive.Archive, name: object) -> Graph:
       if kind == "parameter":
         trainable.add(key)
   example = _example(body["tensor_values"][inputs[0]], name)
-  order = tuple(reversed(kept))
-  return Graph(order, inputs[0], logits, weights, frozenset(trainable), *example)
+  return Graph(kept, inputs[0], logits, weights, frozenset(trainable), *example)
 
 
 def _example(
@@ -159,7 +91,7 @@ def _value(argument: Mapping[str, Any]) -> Any:
   if kind in ("sym_ints", "sym_floats", "optional_tensors"):
     return [_value(item) for item in value]
   if kind == "scalar_type" and value in _archive.DTYPES:
-    return _archive.working_dtype(_archive.DTYPES[value][0])
+    return _ops.working_dtype(_archive.DTYPES[value][0])
   if kind == "float":
     return float(value)  # Infinities are written as strings.
   return value if kind in _CONSTANTS else None if kind in _IGNORED else kind
@@ -178,7 +110,7 @@ def _nodes(
     target = item["target"].removeprefix("torch.ops.")
     outputs = tuple(map(rename, _names(item["outputs"])))
     given = [_value(entry["arg"]) for entry in item["inputs"]]
-    given = _substitute(given, lambda value: Ref(rename(value)))
+    given = _graph.substitute(given, lambda value: Ref(rename(value)))
     if target == "higher_order.wrap_with_set_grad_enabled":
       block = item["inputs"][1]["arg"]["as_graph"]
       yield from _inline(block["graph"], given[2:], outputs, f"{scope}{block['name']}.")
@@ -207,7 +139,8 @@ def _check_inference(nodes: Sequence[Node], name: object) -> None:
 
   def trains(node: Node) -> bool:
     get = node.inputs.get
-    updates = (get("training") or node.op in _UPDATING) and get("running_mean")
+    measures = get("training") or get("use_input_stats") or node.op in _UPDATING
+    updates = measures and get("running_mean")
     drops = (get("train") and get("p")) or get("dropout_p")
     return bool(updates or drops or node.op in _RANDOM)
 
@@ -239,16 +172,3 @@ def _check_views(nodes: Sequence[Node], output: str, name: object) -> None:
         stale |= group
       group.update(node.outputs)
       sharing.update(dict.fromkeys(node.outputs, group))
-
-
-def _before_activation(nodes: Sequence[Node], output: str) -> str:
-  """The logits behind a final softmax, log-softmax or sigmoid."""
-  makers = {name: node for node in nodes for name in node.outputs}
-  logits = output
-  while node := makers.pop(output, None):
-    if node.op in _SQUASHING:
-      logits = node.first.name
-    elif node.op not in ("log", "exp", *_ops.COPIES, *_ops.RESHAPES):
-      break
-    output = node.first.name
-  return logits

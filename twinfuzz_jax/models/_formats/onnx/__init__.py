@@ -1,0 +1,1 @@
+"""ONNX files, translated into the operators that PyTorch models run on."""
