@@ -55,6 +55,12 @@ twinfuzz::Shape RandomShape() {
   return s;
 }
 
+// Winograd's transforms round, but far less than any wrong term would change a sum.
+bool Near(const Array& a, const Array& b) {
+  return std::equal(a.begin(), a.end(), b.begin(),
+                    [](float x, float y) { return std::abs(x - y) < 0.02f; });
+}
+
 bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
   twinfuzz::Shape s = RandomShape();
   if (trial % 2) std::swap(s.channels, s.filters);
@@ -64,6 +70,15 @@ bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
   s.cols = (s.width + s.left - Between(1, s.kernel_w)) / s.stride_w + 1;
   if (trial % 3 == 0)  // Rows that slide.
     s.kernel_w = 3, s.stride_w = s.left = 1, s.cols = s.width = 8 * Between(1, 2);
+  const bool winograd = trial % 10 == 1;
+  if (winograd) {
+    s.kernel_h = s.kernel_w = 3, s.stride_h = s.stride_w = 1;
+    s.channels = 16 * Between(1, 5), s.filters = 16 * Between(1, 5);
+    s.top = Between(0, 2), s.left = Between(0, 2);
+    s.height = Between(3, 7), s.width = Between(3, 7);
+    if (trial == 1) s.batch = 3, s.height = s.width = 21, s.channels = 16;  // Two blocks.
+    s.rows = s.height + s.top - Between(0, 2), s.cols = s.width + s.left - Between(0, 2);
+  }
   const Array x = Random(s.batch * s.image_size());
   const Array g = Random(s.batch * s.output_size());
   const Array w = Random(s.kernel_h * s.span() * s.filters);
@@ -77,6 +92,31 @@ bool CheckConv(const twinfuzz::Kernels& kernels, int trial) {
   kernels.conv[0](s, w.data(), g.data(), got_dx.data());
   kernels.conv[1](s, x.data(), g.data(), got_dw.data());
   kernels.conv[2](s, x.data(), w.data(), got_y.data());
+  if (winograd) return Near(got_y, y) && Near(got_dx, dx) && Near(got_dw, dw);
+  return got_y == y && got_dx == dx && got_dw == dw;
+}
+
+bool CheckDepthwise(const twinfuzz::Kernels& kernels) {
+  twinfuzz::Shape s = RandomShape();
+  s.stride_h = Between(1, 3), s.stride_w = Between(1, 3);
+  s.rows = (s.height + s.top - Between(1, s.kernel_h)) / s.stride_h + 1;
+  s.cols = (s.width + s.left - Between(1, s.kernel_w)) / s.stride_w + 1;
+  s.channels = 1, s.filters = Between(16, 110);
+  const twinfuzz::Shape grey = s;  // Each filter sees one channel.
+  s.channels = s.filters;
+  const Array x = Random(s.batch * s.image_size());
+  const Array g = Random(s.batch * s.output_size()), w = Random(s.kernel_h * s.span());
+  Array y(g.size()), dx(x.size()), dw(w.size());
+  for (size_t at = 0; at < y.size(); ++at) {
+    Products(grey, at, 0, [&](int pixel, int j) {
+      const int i = pixel * s.channels + at % s.channels;
+      y[at] += x[i] * w[j], dx[i] += g[at] * w[j], dw[j] += g[at] * x[i];
+    });
+  }
+  Array got_y(y.size(), NAN), got_dx(x.size(), NAN), got_dw(w.size(), NAN);
+  kernels.depthwise(s, 0, w.data(), g.data(), got_dx.data());
+  kernels.depthwise(s, 1, x.data(), g.data(), got_dw.data());
+  kernels.depthwise(s, 2, x.data(), w.data(), got_y.data());
   return got_y == y && got_dx == dx && got_dw == dw;
 }
 
@@ -125,7 +165,8 @@ int main() {
   builds.push_back(twinfuzz::wide::kKernels);
   for (const twinfuzz::Kernels& kernels : builds) {
     for (int trial = 0; trial < 120; ++trial) {
-      if (!CheckConv(kernels, trial) || !CheckPooled(kernels, trial)) {
+      if (!CheckConv(kernels, trial) || !CheckPooled(kernels, trial) ||
+          !CheckDepthwise(kernels)) {
         std::printf("%s: wrong in trial %d\n", kernels.name, trial);
         return EXIT_FAILURE;
       }

@@ -1,8 +1,10 @@
 """The convolution primitives against lax's own, through second order."""
 
 import functools
+import math
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -169,6 +171,54 @@ def test_a_kernel_three_wide_over_rows_of_eights_matches_lax():
     return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
 
   assert_close(derivatives(kernels.conv, args), derivatives(theirs, args))
+
+
+@pytest.mark.parametrize(
+  ("image", "kernel", "groups", "strides", "padding"),
+  [
+    ((3, 9, 6, 80), (3, 3, 80, 48), 1, (1, 1), ((1, 1), (0, 2))),  # Winograd's method.
+    ((2, 9, 8, 40), (5, 3, 1, 40), 40, (2, 1), "SAME"),  # Depthwise.
+    ((2, 19, 18, 3), (7, 7, 3, 5), 1, (2, 2), ((3, 3), (3, 3))),  # A ResNet's stem.
+    (
+      (2, 18, 17, 3),
+      (4, 4, 3, 5),
+      1,
+      (4, 4),
+      "VALID",
+    ),  # Patches, with pixels left over.
+  ],
+)
+def test_the_layers_of_large_models_match_lax(image, kernel, groups, strides, padding):
+  rng, scale = np.random.default_rng(0), np.prod(kernel[:3]) ** -0.5
+  args = [rng.normal(0, 1, image).astype("f"), rng.normal(0, scale, kernel).astype("f")]
+
+  def ours(x, w):
+    return kernels.grouped_conv(x, w, strides=strides, padding=padding, groups=groups)
+
+  def theirs(x, w):
+    return jax.lax.conv_general_dilated(
+      x, w, strides, padding, None, None, NHWC, groups
+    )
+
+  assert_close(derivatives(ours, args), derivatives(theirs, args))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("size", "stride"), [(1, 2), (3, 2), (7, 2), (4, 4), (16, 16)])
+def test_a_plain_gradient_takes_about_the_products_of_the_forward_pass(size, stride):
+  """XLA's CPU backend multiplies by the zeros of a dilated input, so they count."""
+  x, w = (jnp.ones(s, jnp.float16) for s in ((1, 64, 64, 3), (size, size, 3, 8)))
+  layer = functools.partial(kernels.conv, strides=(stride, stride))  # Never native.
+
+  def products(function):
+    program = jax.jit(function).lower(x, w).as_text()
+    pattern = r"stablehlo.convolution.*, tensor<(\S+)xf16>\) -> tensor<(\S+)xf16>"
+    ((kernel, result),) = re.findall(pattern, program)
+    return math.prod(map(int, kernel.split("x")[:3] + result.split("x")))
+
+  for argument in (0, 1):
+    gradient = jax.grad(lambda *a: layer(*a).sum(), argument)
+    assert products(gradient) <= 2 * products(layer)
 
 
 @pytest.mark.cpu_only

@@ -112,6 +112,48 @@ def _banded(
   return y.reshape(len(x), height, width, w.shape[3])
 
 
+def _by_phases(
+  w: jax.Array,
+  y: jax.Array,
+  *,
+  shape: tuple[int, ...],
+  strides: Pair,
+  padding: tuple[Pair, ...],
+  **rest: Any,
+) -> jax.Array:
+  """The image's gradient under a stride, as a convolution at stride 1.
+
+  Pixels a whole stride apart meet the same taps of the kernel. Each such phase becomes
+  a channel, and the channels are then spread over the image. Spacing out `y` with zeros
+  instead would take the stride squared times the work: 256 times, for a ViT's patches.
+  """
+  window, (channels, filters) = w.shape[:2], w.shape[2:]
+  phases = list(map(min, window, strides))
+  taps = [-(-k // p) for k, p in zip(window, phases, strict=True)]
+  spare = [(0, -k % p) for k, p in zip(window, phases, strict=True)]
+  w = jnp.pad(w, [*spare, (0, 0), (0, 0)])
+  w = w.reshape(taps[0], phases[0], taps[1], phases[1], channels, filters)
+  w = jax.lax.collapse(jnp.flip(w, (0, 2)).transpose(0, 2, 5, 1, 3, 4), 3)
+  size = [n + t - 1 for n, t in zip(y.shape[1:3], taps, strict=True)]
+  x = _cpu(
+    y,
+    w,
+    wanted=_trilinear.OUTPUT,
+    shape=(len(y), *size, w.shape[3]),
+    strides=(1, 1),
+    padding=tuple((t - 1, t - 1) for t in taps),
+    **rest,
+  ).reshape(len(y), *size, *phases, channels)
+  unvisited = [(0, s - p) for s, p in zip(strides, phases, strict=True)]
+  x = jnp.pad(x, [(0, 0)] * 3 + [*unvisited, (0, 0)]).swapaxes(2, 3)
+  x = x.reshape(len(y), size[0] * strides[0], size[1] * strides[1], channels)
+  edges = [
+    (-low, wanted + low - found, 0)
+    for (low, _), wanted, found in zip(padding, shape[1:3], x.shape[1:3], strict=True)
+  ]
+  return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
 def _cpu(
   a: jax.Array, b: jax.Array, *, wanted: int, shape: tuple[int, ...], **rest: Any
 ) -> jax.Array:
@@ -121,27 +163,23 @@ def _cpu(
   image, kernel, output = shapes
   strides, padding = rest["strides"], rest["padding"]
   sides = list(zip(kernel[:2], padding, strict=True))
+  dense = 0 not in (*image, *output) and rest["dilation"] == (1, 1)
   # The C++ kernel trusts these bounds.
-  ordinary = (
-    0 not in (*image, *output)
-    and rest["dilation"] == (1, 1)
-    and all(0 <= min(pads) <= max(pads) < k for k, pads in sides)
-  )
+  ordinary = dense and all(0 <= min(pads) <= max(pads) < k for k, pads in sides)
   grey = image[3] == 1 and image[2] <= _MAX_BANDED and strides == (1, 1)
   if ordinary and grey and wanted == _trilinear.OUTPUT:
     return _banded(a, b, padding, rest["precision"])
   if ordinary and grey and wanted == _trilinear.IMAGE:
     pads = [(k - 1 - low, k - 1 - high) for k, (low, high) in sides]
     return _banded(b, jnp.flip(a, (0, 1)).swapaxes(2, 3), pads, rest["precision"])
-  # A strided stem's few channels would leave most of each vector empty.
-  stem = wanted == _trilinear.IMAGE and image[3] < 8 and strides != (1, 1)
-  if (
-    ordinary and not stem and math.prod(output[1:3]) >= _MIN_NATIVE and _native.takes(a)
-  ):
-    call = jax.ffi.ffi_call("twinfuzz_conv", jax.ShapeDtypeStruct(shape, a.dtype))
-    numbers = {"wanted": wanted, "stride_h": strides[0], "stride_w": strides[1]}
-    attributes = {name: np.int32(value) for name, value in numbers.items()}
-    return call(a, b, **attributes, **_native.corner(padding))
+  native = ordinary and math.prod(output[1:3]) >= _MIN_NATIVE and _native.takes(a)
+  strided = wanted == _trilinear.IMAGE and strides != (1, 1)
+  # In the C++ kernel, a stem's few channels would leave most of each vector empty.
+  if strided and dense and not (native and image[3] >= 8):
+    return _by_phases(a, b, shape=shape, **rest)
+  if native:
+    geometry = {"shape": shape, "strides": strides, "padding": padding}
+    return _native.convolve(a, b, wanted=wanted, **geometry)
   return plain(a, b, wanted=wanted, shape=shape, **rest)
 
 

@@ -1,18 +1,21 @@
 """Grouped and depthwise convolution, with derivatives of any order.
 
 Accelerators run `lax`'s own. Inside a loop, XLA's CPU backend is slow at that, so a CPU
-sums over the kernel's taps.
+runs a depthwise one in C++, and sums any other over the kernel's taps.
 """
 
 import functools
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax._runtime import _devices, _jax_internals
-from twinfuzz_jax.kernels._conv import _dense, _trilinear
+from twinfuzz_jax._runtime import _chunks, _devices, _jax_internals
+from twinfuzz_jax.kernels._conv import _dense, _native, _trilinear
 from twinfuzz_jax.kernels._conv._dense import Padding, Pair
+
+_MIN_CHANNELS = 16  # The C++ kernel needs a whole vector of them.
 
 
 def grouped_conv(
@@ -33,20 +36,24 @@ def grouped_conv(
   dtype = jnp.result_type(x, kernel, float)
   reach = _dense.reach_of(kernel.shape[:2], dilation)
   padding = _dense.explicit_padding(padding, x.shape[1:3], reach, strides)
-  size = map(_dense.output_size, x.shape[1:3], reach, strides, padding)
+  size = list(map(_dense.output_size, x.shape[1:3], reach, strides, padding))
   if kernel.shape[2] == 1:  # Depthwise: give each filter a channel of its own.
     x, groups = jnp.repeat(x, kernel.shape[3] // groups, axis=3), kernel.shape[3]
-  return _grouped_p.bind(
-    jnp.asarray(x, dtype),
-    jnp.asarray(kernel, dtype),
-    wanted=_trilinear.OUTPUT,
-    shape=(len(x), *size, kernel.shape[3]),
-    strides=tuple(strides),
-    padding=padding,
-    dilation=tuple(dilation),
-    groups=groups,
-    precision=_jax_internals.matmul_precision(),
-  )
+
+  def bind(x: jax.Array, w: jax.Array) -> jax.Array:
+    return _grouped_p.bind(
+      x,
+      w,
+      wanted=_trilinear.OUTPUT,
+      shape=(len(x), *size, w.shape[3]),
+      strides=tuple(strides),
+      padding=padding,
+      dilation=tuple(dilation),
+      groups=groups,
+      precision=_jax_internals.matmul_precision(),
+    )
+
+  return _chunks.by_device(bind, *(jnp.asarray(a, dtype) for a in (x, kernel)))
 
 
 def by_lax(
@@ -155,4 +162,15 @@ def by_taps(
   return jax.lax.fori_loop(0, window[0], add_row, zeros, unroll=small)
 
 
-_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", by_lax, by_taps)
+def _cpu(
+  a: jax.Array, b: jax.Array, *, wanted: int, shape: tuple[int, ...], **rest: Any
+) -> jax.Array:
+  depthwise = a.shape[3] == b.shape[3] == shape[3] == rest["groups"] >= _MIN_CHANNELS
+  ordinary = rest["dilation"] == (1, 1) and 0 not in (*a.shape, *b.shape, *shape)
+  if depthwise and ordinary and _native.takes(a):
+    geometry = {"strides": rest["strides"], "padding": rest["padding"]}
+    return _native.convolve(a, b, wanted=wanted, shape=shape, **geometry)
+  return by_taps(a, b, wanted=wanted, shape=shape, **rest)
+
+
+_grouped_p = _trilinear.primitive("twinfuzz_grouped_conv", by_lax, _cpu)

@@ -51,6 +51,22 @@ def corner(padding: Sequence[tuple[int, int]]) -> dict[str, np.int32]:
   return {"top": np.int32(padding[0][0]), "left": np.int32(padding[1][0])}
 
 
+def convolve(
+  a: jax.Array,
+  b: jax.Array,
+  *,
+  wanted: int,
+  shape: tuple[int, ...],
+  strides: tuple[int, int],
+  padding: Sequence[tuple[int, int]],
+) -> jax.Array:
+  """A dense or depthwise convolution, or either gradient. It checks no bounds."""
+  call = jax.ffi.ffi_call("twinfuzz_conv", jax.ShapeDtypeStruct(shape, a.dtype))
+  numbers = {"wanted": wanted, "stride_h": strides[0], "stride_w": strides[1]}
+  attributes = {name: np.int32(value) for name, value in numbers.items()}
+  return call(a, b, **attributes, **corner(padding))
+
+
 def kernel_path() -> str:
   """Which code runs the convolutions: avx512, avx2, portable or plain."""
   return load() if _devices.policy().kind == "cpu" else PLAIN

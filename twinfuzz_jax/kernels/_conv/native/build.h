@@ -22,11 +22,14 @@ constexpr int Vectors(int floats) { return (floats + kLanes - 1) / kLanes; }
 
 #include "lanes.h"
 #include "conv.h"
+#include "winograd.h"
+#include "depthwise.h"
 #include "narrow.h"
 #include "conv_pool.h"
 
 constexpr Kernels kKernels = {kName,
-                              {conv::Image, conv::Weights, conv::Output},
+                              {winograd::Image, winograd::Weights, winograd::Output},
+                              depthwise::Run,
                               pooled::Forward,
                               {pooled::Image, pooled::Weights, pooled::Output}};
 

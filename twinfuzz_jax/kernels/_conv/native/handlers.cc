@@ -49,7 +49,11 @@ ffi::Error Conv(Floats a, Floats b, ffi::Result<Floats> result, int32_t wanted,
                 int32_t top, int32_t left, int32_t stride_h, int32_t stride_w) {
   twinfuzz::Shape shape = ShapeOf(wanted, a, b, *result, top, left);
   shape.stride_h = stride_h, shape.stride_w = stride_w;
-  kernels.conv[wanted](shape, a.typed_data(), b.typed_data(), result->typed_data());
+  // Only a depthwise kernel has fewer channels than the image.
+  if ((wanted == 0 ? a : wanted == 1 ? *result : b).dimensions()[2] < shape.channels)
+    kernels.depthwise(shape, wanted, a.typed_data(), b.typed_data(), result->typed_data());
+  else
+    kernels.conv[wanted](shape, a.typed_data(), b.typed_data(), result->typed_data());
   return ffi::Error::Success();
 }
 

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -43,6 +44,7 @@ struct Shape {
 struct Kernels {
   const char* name;
   void (*conv[3])(Shape, const float*, const float*, float* result);
+  void (*depthwise)(Shape, int call, const float*, const float*, float* result);
   void (*forward)(Shape, const float* x, const float* w, const float* bias,
                   float* y, uint8_t* winners);
   void (*pooled[3])(Shape, const float*, const float*, const uint8_t* winners,
