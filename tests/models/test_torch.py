@@ -285,6 +285,8 @@ OPERATIONS = [
   lambda x: F.interpolate(x, (7, 15), mode="bicubic", align_corners=True),
   lambda x: F.interpolate(x, (5, 13), mode="bicubic", antialias=True),
   lambda x: F.interpolate(x, (5, 4), mode="bilinear", antialias=True),
+  lambda x: F.conv2d(F.pad(x, (0, 1, 2, 0)), torch.arange(12.0).view(1, 3, 2, 2)),
+  lambda x: F.conv2d(F.pad(x, (0, 1, 2, 0), value=1), torch.ones(1, 3, 2, 2)),
   lambda x: F.conv1d(x.flatten(2), torch.arange(18.0).view(2, 3, 3), None, 2, 1),
   lambda x: F.adaptive_avg_pool1d(x[:, 0], 4) + F.max_pool1d(x[:, 1], 3, 2),
   lambda x: F.instance_norm(x) + F.rms_norm(x, x.shape[3:]),

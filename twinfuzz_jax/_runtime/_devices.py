@@ -110,7 +110,7 @@ class Policy:
     else:
       # The activations should stay in the cache. But each chunk reads all the weights,
       # so a deep model takes eight images if that needs little memory.
-      room = min(max(5 * 2**18, 8 * floats), 2**23)
+      room = min(max(5 * 2**18, 8 * floats), 5 * 2**23)
     return 2 ** int(math.log2(min(max(room / floats, 1), _MAX_CHUNK)))
 
   def block_shape(self, count: int, chunk_size: int) -> tuple[int, int]:

@@ -81,11 +81,12 @@ TWINFUZZ_INLINE void Slide(const Product& p, const float* a, const float* b,
 }
 
 template <int kWide>
-TWINFUZZ_TARGET void MultiplyPanel(Product& p, const float* a, int col, float* out) {
+TWINFUZZ_TARGET void MultiplyPanel(Product& p, const float* a, int begin, int count,
+                                   int col, float* out) {
   // As many accumulators as the registers hold.
   constexpr int kRows = kLanes == 16 || kWide == 1 ? 8 : 6;
-  const int count = p.rows.size(), width = std::min(p.b.width() - col, kWide * kLanes);
-  for (int first = 0; first < count; first += kRows) {
+  const int width = std::min(p.b.width() - col, kWide * kLanes);
+  for (int first = begin; first < count; first += kRows) {
     const float* rows[kRows];
     TWINFUZZ_UNROLL for (int i = 0; i < kRows; ++i)
       rows[i] = a + p.rows[std::min(first + i, count - 1)];
@@ -120,8 +121,13 @@ TWINFUZZ_TARGET void MultiplyPanel(Product& p, const float* a, int col, float* o
 }
 
 TWINFUZZ_INLINE void Multiply(Product& p, const float* a, float* out) {
-  for (int col = 0; col < p.b.width(); col += 2 * kLanes)
-    (p.b.Wide(col) == 2 ? MultiplyPanel<2> : MultiplyPanel<1>)(p, a, col, out);
+  // A band of rows stays in the cache while all the panels pass over it.
+  constexpr int kBand = 240;
+  const int count = p.rows.size();
+  for (int row = 0; row < count; row += kBand)
+    for (int col = 0; col < p.b.width(); col += 2 * kLanes)
+      (p.b.Wide(col) == 2 ? MultiplyPanel<2> : MultiplyPanel<1>)(
+          p, a, row, std::min(row + kBand, count), col, out);
 }
 
 // Where each output pixel's patch starts on the canvas, and a patch's floats.
@@ -133,20 +139,18 @@ inline Offsets Taps(const Shape& s, const Canvas& canvas) {
 }
 
 TWINFUZZ_TARGET inline void Output(Shape s, const float* x, const float* w, float* y) {
-  Canvas canvas(s);
+  Canvas canvas(s, true);
   const int taps = s.kernel_h * s.span();
   Product p = {Pixels(s, canvas, s.rows), Taps(s, canvas),
                Grid(1, 0, s.rows * s.cols, s.filters), {taps, s.filters}, false};
   p.b.Set(0, taps, w, s.filters, 1);
   if (s.kernel_w == 3 && s.stride_w == 1 && s.cols % 8 == 0) p.slide = s.channels;
-  for (int64_t n = 0; n < s.batch; ++n) {
-    canvas.Load(x + n * s.image_size());
-    Multiply(p, canvas.data(), y + n * s.output_size());
-  }
+  for (int64_t n = 0; n < s.batch; ++n)
+    Multiply(p, canvas.View(x + n * s.image_size()), y + n * s.output_size());
 }
 
 TWINFUZZ_TARGET inline void Weights(Shape s, const float* x, const float* y, float* w) {
-  Canvas canvas(s);
+  Canvas canvas(s, true);
   const int taps = s.kernel_h * s.span();
   std::fill_n(w, taps * s.filters, 0.0f);
   // A few rows at a time, so that their panel stays in the cache.
@@ -155,13 +159,13 @@ TWINFUZZ_TARGET inline void Weights(Shape s, const float* x, const float* y, flo
   Product p = {Taps(s, canvas), {}, Grid(1, 0, taps, s.filters),
                {band * s.cols, s.filters}, true};
   for (int64_t n = 0; n < s.batch; ++n) {
-    canvas.Load(x + n * s.image_size());
+    const float* image = canvas.View(x + n * s.image_size());
     for (int row = 0; row < s.rows; row += band) {
       const int count = std::min(band, s.rows - row) * s.cols;
       p.ks.assign(pixels.begin(), pixels.begin() + count);
       p.b.Set(0, count, y, s.filters, 1);
       y += count * s.filters;
-      Multiply(p, canvas.data() + row * s.stride_h * canvas.pitch(), w);
+      Multiply(p, image + row * s.stride_h * canvas.pitch(), w);
     }
   }
 }
@@ -181,7 +185,7 @@ TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y, float
   const int top = s.kernel_h - 1, left = s.kernel_w - 1;
   Canvas canvas(s.rows, s.cols, s.filters, top, left,
                 top + (s.height - 1 + s.top) / s.stride_h + 1,
-                left + (s.width - 1 + s.left) / s.stride_w + 1);
+                left + (s.width - 1 + s.left) / s.stride_w + 1, true);
   const int pitch = canvas.pitch(), line = s.width * s.channels;
   std::vector<Product> products;
   for (int i = 0; i < std::min(s.stride_h, s.height); ++i) {
@@ -208,8 +212,8 @@ TWINFUZZ_TARGET inline void Image(Shape s, const float* w, const float* y, float
     }
   }
   for (int64_t n = 0; n < s.batch; ++n) {
-    canvas.Load(y + n * s.output_size());
-    for (Product& p : products) Multiply(p, canvas.data(), x + n * s.image_size());
+    const float* output = canvas.View(y + n * s.output_size());
+    for (Product& p : products) Multiply(p, output, x + n * s.image_size());
   }
 }
 

@@ -51,23 +51,26 @@ struct Kernels {
                     float* result);
 };
 
-// One image at (top, left) among zeros, cut off at `rows` by `cols` pixels.
+// One image at (top, left) among zeros, cut off at `rows` by `cols` pixels. One that is
+// made `as_view` is used only through `View`.
 template <typename Value>
 class Canvas {
  public:
-  Canvas(int height, int width, int channels, int top, int left, int rows, int cols)
+  Canvas(int height, int width, int channels, int top, int left, int rows, int cols,
+         bool as_view = false)
       : height_(height),
         line_(width * channels),
         pitch_(cols * channels),
         start_(top * pitch_ + left * channels),
         rows_(std::min(height, rows - top)),
         run_(std::min(width, cols - left) * channels),
-        pixels_(size_t{1} * rows * pitch_ + kSlack) {}
+        padded_(top > 0 || left > 0 || rows > height || cols != width),
+        pixels_(padded_ || !as_view ? size_t{1} * rows * pitch_ + kSlack : 0) {}
   // As much of x as the outputs depend on.
-  explicit Canvas(const Shape& s)
+  explicit Canvas(const Shape& s, bool as_view = false)
       : Canvas(s.height, s.width, s.channels, s.top, s.left,
                (s.rows - 1) * s.stride_h + s.kernel_h,
-               (s.cols - 1) * s.stride_w + s.kernel_w) {}
+               (s.cols - 1) * s.stride_w + s.kernel_w, as_view) {}
 
   Value* data() { return pixels_.data(); }
   int pitch() const { return pitch_; }
@@ -75,6 +78,12 @@ class Canvas {
 
   void Load(const Value* image) {
     for (int r = 0; r < rows_; ++r) std::copy_n(image + r * line_, run_, Row(r));
+  }
+  // The image on the canvas; or the image itself, if it needs no zeros around it.
+  const Value* View(const Value* image) {
+    if (!padded_) return image;
+    Load(image);
+    return data();
   }
   void Store(Value* image) {
     std::fill_n(image, height_ * line_, Value{});
@@ -88,6 +97,7 @@ class Canvas {
   Value* Row(int r) { return data() + start_ + r * pitch_; }
 
   int height_, line_, pitch_, start_, rows_, run_;
+  bool padded_;
   std::vector<Value> pixels_;
 };
 

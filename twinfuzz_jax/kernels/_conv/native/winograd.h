@@ -109,7 +109,7 @@ TWINFUZZ_TARGET void Multiply(const float* a, int64_t down, int64_t right, const
     TWINFUZZ_UNROLL for (int i = 0; i < kRows; ++i)
       rows[i] = a + std::min(first + i, count - 1) * down;
     Floats sums[kRows][kWide] = {};
-    for (int64_t k = 0; k < depth; ++k)
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k)
       TWINFUZZ_UNROLL for (int i = 0; i < kRows; ++i)
         TWINFUZZ_UNROLL for (int v = 0; v < kWide; ++v)
           sums[i][v] += rows[i][k * right] * At(b + k * kPitch + v * kLanes);
@@ -128,10 +128,7 @@ class Block {
  public:
   explicit Block(const Shape& shape)
       : s_(shape),
-        across_((s_.cols + 3) / 4),
-        per_image_((s_.rows + 3) / 4 * across_),
-        total_(s_.batch * per_image_),
-        capacity_(EvenShare(total_)),
+        capacity_(EvenShare(s_.batch * ((s_.rows + 3) / 4) * ((s_.cols + 3) / 4))),
         outside_(std::max(s_.channels, s_.filters)),
         x(capacity_ * s_.channels),
         w(kDepth * kWidth),
@@ -139,8 +136,11 @@ class Block {
 
   // Moves to the next tiles, and transforms their inputs. False after the last.
   TWINFUZZ_TARGET bool Next(const float* images) {
-    first_ += count;
-    count = std::min<int64_t>(capacity_, total_ - first_);
+    for (count = 0; count < capacity_ && next_.image < s_.batch; ++count) {
+      corners_[count] = next_;
+      if ((next_.col += 4) >= s_.cols) next_.col = 0, next_.row += 4;
+      if (next_.row >= s_.rows) next_.row = 0, ++next_.image;
+    }
     std::fill(outside_.begin(), outside_.end(), 0.0f);
     for (int t = 0; t < count; ++t) {
       const float* pixels[36];
@@ -172,19 +172,23 @@ class Block {
   template <int kSide, typename Float>
   void Locate(int t, Float* images, int height, int width, int channels, int top,
               int left, Float** pixels) {
-    const int64_t n = (first_ + t) / per_image_;
-    const int tile = first_ + t - n * per_image_;
-    const int row = tile / across_ * 4 - top, col = tile % across_ * 4 - left;
-    for (int i = row; i < row + kSide; ++i)
-      for (int j = col; j < col + kSide; ++j)
-        *pixels++ = 0 <= i && i < height && 0 <= j && j < width
-                        ? images + ((n * height + i) * width + j) * channels
-                        : outside_.data();
+    const int row = corners_[t].row - top, col = corners_[t].col - left;
+    const int64_t first = ((corners_[t].image * height + row) * width + col) * channels;
+    const bool inside =
+        row >= 0 && col >= 0 && row + kSide <= height && col + kSide <= width;
+    TWINFUZZ_UNROLL for (int i = 0; i < kSide; ++i)
+      TWINFUZZ_UNROLL for (int j = 0; j < kSide; ++j)
+        *pixels++ =
+            inside || (0 <= row + i && row + i < height && 0 <= col + j && col + j < width)
+                ? images + (first + (i * width + j) * channels)
+                : outside_.data();
   }
 
   Shape s_;
-  int across_, per_image_;
-  int64_t total_, first_ = 0;
+  struct Corner {
+    int64_t image;
+    int row, col;
+  } corners_[kTiles], next_ = {};
   int capacity_;
   std::vector<float> outside_;
 

@@ -91,6 +91,30 @@ def leading_to(output: str, nodes: Sequence[Node]) -> tuple[tuple[Node, ...], se
   return tuple(reversed(kept)), needed
 
 
+def with_padding_merged(graph: Graph) -> Graph:
+  """Lets a convolution add the zeros that were padded on before it, saving a copy."""
+  makers = {Ref(node.outputs[0]): node for node in graph.nodes}
+
+  def merged(node: Node) -> Node:
+    pad = makers.get(node.first) if node.op == "conv2d" else None
+    if not pad or pad.op not in ("pad", "constant_pad_nd") or len(pad.reads) != 1:
+      return node
+    sides, own = pad.inputs["pad"], node.inputs.get("padding", [0])
+    zeros = pad.inputs.get("mode", "constant") == "constant" and not pad.inputs.get(
+      "value"
+    )
+    if not zeros or len(sides) < 4 or min(sides) < 0 or any(sides[4:]):
+      return node
+    if own != "valid" and (own == "same" or np.any(own)):
+      return node
+    first = next(iter(node.inputs))
+    changes = {first: pad.first, "padding": [tuple(sides[2:4]), tuple(sides[:2])]}
+    return dataclasses.replace(node, inputs=node.inputs | changes)
+
+  nodes, _ = leading_to(graph.logits, list(map(merged, graph.nodes)))
+  return dataclasses.replace(graph, nodes=nodes)
+
+
 def before_activation(nodes: Sequence[Node], output: str) -> str:
   """The logits behind a final softmax, log-softmax or sigmoid."""
   makers = {name: node for node in nodes for name in node.outputs}

@@ -317,6 +317,13 @@ def _elu(
   return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.minimum(x, 0) * input_scale))
 
 
+def _gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
+  if approximate == "tanh":
+    return jax.nn.gelu(x)
+  # As PyTorch computes it. JAX's own uses erfc, which takes several times as long.
+  return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
 def _leaky_relu(x: jax.Array, negative_slope: jax.typing.ArrayLike = 0.01) -> jax.Array:
   return jnp.where(x > 0, x, x * negative_slope)
 
@@ -332,7 +339,7 @@ def _softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array
 _ACTIVATIONS: dict[str, Operator] = {
   **{n: getattr(jax.nn, n) for n in ("relu", "selu", "sigmoid", "silu", "mish")},
   "elu": _elu,
-  "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+  "gelu": _gelu,
   "hardsigmoid": _hardsigmoid,
   "hardswish": lambda x: x * _hardsigmoid(x),
   "hardtanh": _hardtanh,
@@ -378,7 +385,7 @@ _BY_KIND: dict[str, dict[str, Operator]] = {
 KINDS = {name: kind for kind, table in _BY_KIND.items() for name in table}
 TABLE: dict[str, Operator] = {
   **{name: f for table in _BY_KIND.values() for name, f in table.items()},
-  **dict.fromkeys(DROPOUTS, lambda x, p, train: x),
+  **{name: lambda x, p, train: x for name in DROPOUTS},
   "adaptive_avg_pool1d": _on_rows(_adaptive_avg_pool),
   "avg_pool1d": _on_rows(_avg_pool),
   "conv1d": _conv,

@@ -137,6 +137,7 @@ def classifier(
     for key, t in tensors.items()
   }
   weights = {value: specs[key] for value, key in graph.weights.items()}
+  graph = _graph.with_padding_merged(graph)
   graph, values = _batch.for_one_image(graph, weights, shape, name)
   scores = values[graph.logits].shape
   if (

@@ -1,7 +1,7 @@
 """ONNX's layers as PyTorch's, called as the operators of `_tensor_ops` are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,8 @@ def _conv(
   b: Builder, x: Value, w: Value, bias: Any = None, group: int = 1, **window: Any
 ) -> Ref:
   size = b.shape(x)[2:]
-  moves = _window(size, **window | {"kernel_shape": b.shape(w)[2:]})
+  window["kernel_shape"] = b.shape(w)[2:]
+  moves = _window(size, **window)
   return b(f"conv{len(size)}d", x, weight=w, bias=bias, groups=group, **moves)
 
 
@@ -60,10 +61,13 @@ def _average_pool(
   b: Builder, x: Value, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Ref:
   size, kernel = b.shape(x)[2:], window["kernel_shape"]
-  settings = _window(size, **window) | {"ceil_mode": bool(ceil_mode)}
+  settings = _window(size, **window)
   if set(settings.pop("dilation")) != {1}:
     raise ValueError("dilated pooling is not supported")
-  settings["count_include_pad"] = bool(count_include_pad)
+  settings |= {
+    "ceil_mode": bool(ceil_mode),
+    "count_include_pad": bool(count_include_pad),
+  }
   return b(f"avg_pool{len(size)}d", x, kernel_size=kernel, **settings)
 
 
@@ -240,7 +244,7 @@ def _places(size: int, count: int, scale: float, convention: str) -> np.ndarray:
   return conventions[convention]
 
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[..., np.ndarray]] = {
   "ceil": np.ceil,
   "floor": np.floor,
   "round_prefer_ceil": lambda places: np.floor(places + 0.5),
