@@ -20,7 +20,7 @@ BFLOAT16 = "BF16_BF16_F32"  # A precision: factors in 16 bits, sums in 32.
 _MAX_CPU_DEVICES = 32
 _MAX_CHUNK, _MIN_BUCKET = 4096, 8
 _MAX_PARENTS = 2048
-_MAX_STEPS_PER_CALL = 32
+_FEW_STEPS, _MAX_STEPS_PER_CALL = 6, 32
 _MAX_PIXELS_PER_CALL = 2e7
 
 _A_MONTH = 30 * 24 * 3600  # Seconds.
@@ -98,6 +98,9 @@ class Policy:
   def steps_per_call(self, multiply_adds: int, pixels: int) -> int:
     """How many training steps one call takes, given the cost and size of a batch."""
     by_work = self.multiply_adds_per_call / max(multiply_adds, 1)
+    # Each call gets fresh scratch memory, whose first use takes a quarter of a step's
+    # time. So a few steps share it, even if the call then lasts longer.
+    by_work = max(by_work, min(_FEW_STEPS * by_work, _FEW_STEPS))
     by_size = _MAX_PIXELS_PER_CALL / pixels
     return max(int(min(by_work, by_size, _MAX_STEPS_PER_CALL)), 1)
 
