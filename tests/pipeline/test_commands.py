@@ -12,8 +12,7 @@ import pytest
 from commands import BRIEF, FEW, SMALL, results, snapshot, twinfuzz
 from PIL import Image
 
-from twinfuzz_jax import data, evaluation, models
-from twinfuzz_jax.report import _text
+from twinfuzz_jax import data, evaluation, models, report
 
 ROOT = pathlib.Path(__file__).parents[2]
 NAMES = ["vulnerable", "resistant", "control", "retrained", "hardened"]
@@ -499,9 +498,9 @@ def test_a_twin_with_its_classes_in_another_order_is_refused(finished, tmp_path)
 
 def test_few_seeds_are_pointed_out_with_the_flag_that_widens_them(finished):
   found = results(finished[0])
-  assert "descend from only" not in _text.summary(found)
+  assert "descend from only" not in report.summary(found)
   few = {"candidates": 903, "seeds": 3, "candidates_removed": {"agreement": 900}}
-  summary = _text.summary(found | {"fuzz": found["fuzz"] | few})
+  summary = report.summary(found | {"fuzz": found["fuzz"] | few})
   assert (
     "only 3 seeds. Of 903 candidates, agreement removed 900. Lower --eps" in summary
   )

@@ -12,7 +12,8 @@ from twinfuzz_jax.report._gallery import Picker
 from twinfuzz_jax.report._page import render
 from twinfuzz_jax.report._pooling import pool
 from twinfuzz_jax.report._runs import Run
-from twinfuzz_jax.report._text import leading_model, summary
+from twinfuzz_jax.report._terminal import summary
+from twinfuzz_jax.report._text import leading_model
 from twinfuzz_jax.report._threat_text import describe as describe_threat
 
 # The other names above serve this project's own layers, and may change.

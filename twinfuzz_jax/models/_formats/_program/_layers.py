@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,23 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import kernels
-from twinfuzz_jax.models._formats._program import _ops, _resampling
+from twinfuzz_jax.models._formats._program import _ops, _pooling
 from twinfuzz_jax.models._formats._program._ops import (
   Image,
   Operator,
   Tensor,
   channels_last,
 )
+from twinfuzz_jax.models._formats._program._windows import (
+  Pads,
+  Sizes,
+  on_rows,
+  pair,
+  sides_of,
+)
 from twinfuzz_jax.models._jaxpr import _fusion
 
-Sizes = Sequence[int]
-Pads = Sequence[int | kernels.Pair]  # For each axis: both sides alike, or each its own.
 BATCH = "torch_batch"  # The axis that `vmap` adds to a graph of one image.
 DROPOUTS = ("dropout", "feature_dropout")
-
-
-def _pair(sizes: Sizes) -> kernels.Pair:
-  return sizes[0], sizes[-1]
 
 
 def _affine(
@@ -40,26 +40,8 @@ def _kernel(weight: Tensor) -> jax.Array:
   return _ops.plain(weight).transpose(2, 3, 1, 0)  # Cancels the stored transpose.
 
 
-def _sides(padding: Pads) -> list[kernels.Pair]:
-  return [(p, p) if isinstance(p, int) else p for p in (padding[0], padding[-1])]
-
-
 def _padding(padding: Pads | str) -> kernels.Padding:
-  return padding.upper() if isinstance(padding, str) else _sides(padding)
-
-
-def _on_rows(function: Operator) -> Operator:
-  """The one-dimensional form of a layer: the same on an image one pixel high."""
-
-  def call(x: jax.Array, **keywords: Any) -> jax.Array:
-    for name, value in keywords.items():
-      if name == "weight":
-        keywords[name] = value[:, :, None]
-      elif isinstance(value, list) and value:
-        keywords[name] = [0 if name == "padding" else 1, *value]
-    return _ops.plain(function(x[:, :, None], **keywords))[:, :, 0]
-
-  return call
+  return padding.upper() if isinstance(padding, str) else sides_of(padding)
 
 
 def fused(x: Tensor, conv: dict[str, Any], pool: dict[str, Any]) -> jax.Array | None:
@@ -86,15 +68,15 @@ def _conv(
 ) -> Tensor:
   if len(x.shape) == 3 and not transposed:
     sizes = {"stride": stride, "padding": padding, "dilation": dilation}
-    return _on_rows(_conv)(x, weight=weight, bias=bias, groups=groups, **sizes)
+    return on_rows(_conv)(x, weight=weight, bias=bias, groups=groups, **sizes)
   if transposed or len(x.shape) != 4:
     raise ValueError("transposed and three-dimensional convolutions are not supported")
   y = kernels.grouped_conv(
     channels_last(x),
     _kernel(weight),
-    strides=_pair(stride),
+    strides=pair(stride),
     padding=_padding(padding),
-    dilation=_pair(dilation),
+    dilation=pair(dilation),
     groups=groups,
   )
   return Image(_affine(y, bias=bias))
@@ -229,80 +211,6 @@ def _local_response_norm(
   return _ops.channels_first(x * (k + alpha / size * sums) ** -beta)
 
 
-def _pool_padding(
-  size: Sizes, window: Sizes, strides: Sizes, padding: Pads, ceil_mode: bool
-) -> list[kernels.Pair]:
-  pads, sides = [], _sides(padding)
-  for n, k, stride, (low, high) in zip(size, window, strides, sides, strict=True):
-    extra = -(n + low + high - k) % stride if ceil_mode else 0
-    starts_inside = high + extra < k  # Else PyTorch drops the last window.
-    pads.append((low, high + extra * starts_inside))
-  return pads
-
-
-def _max_pool(
-  x: Tensor,
-  kernel_size: Sizes,
-  stride: Sizes = (),
-  padding: Pads = (0,),
-  dilation: Sizes = (1,),
-  ceil_mode: bool = False,
-) -> Image:
-  if set(dilation) != {1}:
-    raise ValueError("dilated pooling is not supported")
-  window, strides = _pair(kernel_size), _pair(stride or kernel_size)
-  pads = _pool_padding(x.shape[2:], window, strides, padding, ceil_mode)
-  return Image(kernels.max_pool(channels_last(x), window, strides, pads))
-
-
-def _avg_pool(
-  x: Tensor,
-  kernel_size: Sizes,
-  stride: Sizes = (),
-  padding: Pads = (0,),
-  ceil_mode: bool = False,
-  count_include_pad: bool = True,
-  divisor_override: int | None = None,
-) -> Image:
-  window, strides = _pair(kernel_size), _pair(stride or kernel_size)
-  if window == x.shape[2:] and not (np.any(_sides(padding)) or divisor_override):
-    return Image(channels_last(x).mean((1, 2), keepdims=True))
-  pads = _pool_padding(x.shape[2:], window, strides, padding, ceil_mode)
-  sums = kernels.sum_pool(channels_last(x), window, strides, pads)
-  counts = []
-  for axis, (low, high) in enumerate(_sides(padding)):
-    n = x.shape[2 + axis]
-    starts = np.arange(sums.shape[axis + 1]) * strides[axis] - low
-    bounds = (-low, n + high) if count_include_pad else (0, n)
-    counts.append(np.clip(starts + window[axis], *bounds) - np.clip(starts, *bounds))
-  return Image(sums / (divisor_override or np.outer(*counts)[..., None]))
-
-
-def _bins(size: int, count: int) -> list[range]:
-  return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-
-
-def _adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Image:
-  (height, width), (rows, columns) = x.shape[2:], _pair(output_size)
-  if not (height % rows or width % columns):
-    return _avg_pool(x, (height // rows, width // columns))
-
-  def means(size: int, count: int) -> np.ndarray:
-    return np.array([np.isin(range(size), b) / len(b) for b in _bins(size, count)])
-
-  return _resampling.mix(x, means(height, rows), means(width, columns))
-
-
-def _adaptive_max_pool(x: Tensor, output_size: Sizes) -> Image:
-  y = channels_last(x)
-  for axis, count in zip((2, 1), _pair(output_size)[::-1], strict=True):
-    bins = _bins(y.shape[axis], count)
-    parts = [jax.lax.slice_in_dim(y, b.start, b.stop, axis=axis) for b in bins]
-    first = [jnp.take_along_axis(p, p.argmax(axis, keepdims=True), axis) for p in parts]
-    y = jnp.concatenate(first, axis)
-  return Image(y)
-
-
 def _hardtanh(x: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array:
   return jnp.where(x <= min_val, min_val, jnp.where(x >= max_val, max_val, x))
 
@@ -366,17 +274,11 @@ _NORMS: dict[str, Operator] = {
   "local_response_norm": _local_response_norm,
   "rms_norm": _rms_norm,
 }
-_POOLS: dict[str, Operator] = {
-  **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices"), _max_pool),
-  **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d"), _adaptive_avg_pool),
-  "adaptive_max_pool2d": _adaptive_max_pool,
-  "avg_pool2d": _avg_pool,
-}
 _BY_KIND: dict[str, dict[str, Operator]] = {
   "conv": dict.fromkeys(("conv2d", "convolution"), _conv),
   "dense": {name: _ops.in_order(f) for name, f in _PRODUCTS.items()},
   "norm": _NORMS,
-  "pool": _POOLS,
+  "pool": _pooling.LAYERS,
   "activation": {
     **{name: _ops.pointwise(f) for name, f in _ACTIVATIONS.items()},
     "prelu": _prelu,
@@ -386,9 +288,7 @@ KINDS = {name: kind for kind, table in _BY_KIND.items() for name in table}
 TABLE: dict[str, Operator] = {
   **{name: f for table in _BY_KIND.values() for name, f in table.items()},
   **{name: lambda x, p, train: x for name in DROPOUTS},
-  "adaptive_avg_pool1d": _on_rows(_adaptive_avg_pool),
-  "avg_pool1d": _on_rows(_avg_pool),
+  **_pooling.ON_ROWS,
   "conv1d": _conv,
-  "max_pool1d": _on_rows(_max_pool),
   "scaled_dot_product_attention": _ops.in_order(_attention),
 }
