@@ -292,6 +292,56 @@ def test_a_damaged_cache_is_rebuilt(folder, cache, name):
   np.testing.assert_array_equal(whole.stored.pixels, [COLOUR] * 3)
 
 
+def numbered(folder, count=20):
+  for i in range(count):
+    Image.fromarray(COLOUR + np.uint8(i)).save(folder / f"{i:02}.png")
+  return folder
+
+
+def test_on_demand_decodes_each_picture_that_is_used_once(folder, monkeypatch):
+  eager, decode, seen = data.load(numbered(folder)), _decode.decode, []
+
+  def counted(picture, **settings):
+    seen.append(int(picture.name[-6:-4]))
+    return decode(picture, **settings)
+
+  monkeypatch.setattr(_decode, "decode", counted)
+  few = data.load(folder, train_size=3, test_size=2, on_demand=True)
+  np.testing.assert_array_equal(few.train.images, eager.train.images[:3])
+  np.testing.assert_array_equal(few.test.images, eager.test.images[:2])
+  assert sorted(seen) == sorted({*few.train.indices, *few.test.indices, 0, 1})
+  np.testing.assert_array_equal(
+    few.train.at_stored([19]).images, eager.whole.images[19:]
+  )
+  every = data.load(folder, on_demand=True)
+  np.testing.assert_array_equal(every.whole.images, eager.whole.images)
+  assert sorted(seen) == list(range(20))
+  assert every.train.first(3).fingerprint() == few.train.fingerprint()
+  assert few.train.as_named_in([eager.train.source]).source == eager.train.source
+  assert eager.train.as_named_in([few.train.source]).source == few.train.source
+
+
+def test_the_hash_of_files_changes_when_the_pixels_do(folder):
+  def source(where=folder, **settings):
+    return data.load(where, test_size=1, on_demand=True, **settings).test.source
+
+  first = source(numbered(folder))
+  assert source(shutil.copytree(folder, folder.with_name("copy"))) == first
+  assert source(image_size=(6, 9), resize="stretch") == first
+  others = [source(image_size=(4, 4), resize=way) for way in ("crop", "stretch")]
+  others.append(source(channels=1))
+  Image.fromarray(255 - COLOUR).save(folder / "19.png")
+  assert len({first, source(), *others}) == 5
+
+
+def test_decoding_on_demand_outlives_the_cache(folder, cache):
+  whole = data.load(numbered(folder), test_size=1, on_demand=True).whole
+  shutil.rmtree(cache)
+  np.testing.assert_allclose(
+    255 * whole.at_stored([7]).images[0], COLOUR + np.uint8(7), 1e-6
+  )
+
+
 def test_two_runs_may_fill_one_entry_at_once():
   def read(folder):
     return (folder / "value").read_text()

@@ -1,13 +1,15 @@
 """What makes a stage the same as an earlier one, and which inputs it trusts."""
 
 import json
+import pathlib
 import shutil
 
 import numpy as np
 import pytest
 from commands import BRIEF, SMALL, results, twinfuzz
+from PIL import Image
 
-from twinfuzz_jax import InputError, models
+from twinfuzz_jax import InputError, data, models
 
 FAST = ("--attacks=fgsm", "--attack_size=20")
 
@@ -58,6 +60,18 @@ def test_a_corrected_label_moves_the_held_out_fifth_and_is_warned_of(lone):
   arrays["labels"][arrays["labels"].argmin()] = 9
   np.savez("set.npz", **arrays)
   assert "flatter" in twinfuzz(*score, "--workdir=moved").err
+
+
+def test_pictures_that_a_model_learnt_are_known_by_either_hash(lone, twins, sample):
+  for i, image in enumerate(np.uint8(255 * sample.test.images[:50, ..., 0])):
+    (folder := pathlib.Path("photos", str(i % 10))).mkdir(parents=True, exist_ok=True)
+    Image.fromarray(image).save(folder / f"{i}.png")
+  for on_demand in (False, True):
+    source = data.load("photos", on_demand=on_demand).train.source
+    models.save(twins[0], "model", trained_on=[source])
+    flags = ("--dataset=photos", "--attacks=none", "--test_size=30")
+    twinfuzz("evaluate", lone[0], *flags, f"--workdir={on_demand}")
+    assert results(str(on_demand))["evaluations"][0]["sizes"]["clean"] == 10
 
 
 def test_cases_in_another_class_order_are_refused(lone):

@@ -261,7 +261,8 @@ def run_with_warnings(
     attack.name,
     repr(attack.settings),
     setup,
-    split.stored.pixels,
+    # Pixels that are decoded on demand may be more complete in the next run.
+    split.fingerprint() if split.stored.fill else split.stored.pixels,
     labels,
     ids,
   ]

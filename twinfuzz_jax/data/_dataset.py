@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from twinfuzz_jax import _errors
 
 _BLOCK_BYTES = 2**25
+OF_FILES = "files-"  # Starts a hash of encoded pictures, rather than of pixels.
 
 Rows = slice | Sequence[int] | np.ndarray  # Positions, or a mask.
 
@@ -43,11 +44,14 @@ class Stored:
   pixels: np.ndarray  # [N, H, W, C]: uint8, uint16, or floats in [0, 1].
   names: Sequence[str] | None = None  # Each image's file, if it has one.
   known_digest: str | None = None  # Spares reading a cached split to hash it.
+  fill: Callable[[np.ndarray], None] | None = None  # Decodes these rows of `pixels`.
+  # Pictures have two hashes, of their files and of their pixels. This gives the other.
+  other_digest: Callable[[], str] | None = None
 
   @functools.cached_property
   def digest(self) -> str:
     if self.known_digest:
-      return self.known_digest[:16]
+      return self.known_digest
     digest = start_digest(self.pixels.shape)
     for block in blocks(self.pixels):
       digest.update(np.ascontiguousarray(block).data)
@@ -93,7 +97,28 @@ class Split:
 
   def take(self, rows: Rows) -> np.ndarray:
     """The images at these positions, as float32 in [0, 1]."""
-    return to_floats(np.asarray(self.stored.pixels[self.indices[rows]]))
+    return to_floats(np.asarray(self.decoded.pixels[self.indices[rows]]))
+
+  @functools.cached_property
+  def decoded(self) -> Stored:
+    """`stored`, once it holds the pixels of every image of this split."""
+    if self.stored.fill:
+      self.stored.fill(self.indices)
+    return self.stored
+
+  def with_other_source(self) -> "Split":
+    """Pictures under the hash of their pixels rather than their files, or back."""
+    if not self.stored.other_digest:
+      return self
+    stored = dataclasses.replace(self.stored, known_digest=self.stored.other_digest())
+    return Split(stored, self.indices, self.labels)
+
+  def as_named_in(self, sources: Iterable[str]) -> "Split":
+    """This split, under whichever of its hashes these `source`s may know it by."""
+    sources, ours = set(sources), self.source.startswith(OF_FILES)
+    if self.source in sources or all(s.startswith(OF_FILES) == ours for s in sources):
+      return self
+    return self.with_other_source()
 
   def at_stored(self, rows: Sequence[int] | np.ndarray) -> "Split":
     """These rows of the split as stored, such as cases' `origins`; without labels."""
@@ -158,6 +183,7 @@ class Dataset:
     guessed_order: Whether the classes are merely in the natural order of their
       folder or table names, because neither the caller, the data nor a model's
       own names gave an order.
+    held_out: The fifth itself, whatever `test_size` was.
   """
 
   train: Split
@@ -166,3 +192,4 @@ class Dataset:
   whole: Split | None = None
   fifth: str = ""
   guessed_order: bool = False
+  held_out: Split | None = None

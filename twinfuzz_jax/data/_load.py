@@ -104,6 +104,7 @@ def _to_splits(
   size: tuple[int, int] | None,
   channels: int | None,
   resize: _resize.Resize,
+  on_demand: bool,
 ) -> list[_dataset.Split]:
   if size is not None:
     parts = [
@@ -121,7 +122,9 @@ def _to_splits(
     size = height, width
   shape, resize = _picture_split.choose_shape(pictures, size, channels, resize)
   return [
-    p if isinstance(p, _dataset.Split) else _picture_split.decode(p, shape, resize)
+    p
+    if isinstance(p, _dataset.Split)
+    else _picture_split.decode(p, shape, resize, on_demand)
     for p in parts
   ]
 
@@ -162,6 +165,19 @@ def _label(
   return labelled, names
 
 
+def _decode_ahead(
+  dataset: _dataset.Dataset, train_size: int | None, test_size: int | None
+) -> None:
+  """Decodes what is sure to be used, so that a broken picture stops a run early."""
+  for split, needed in (
+    (dataset.train, train_size or not test_size),
+    (dataset.test, True),
+    (dataset.whole, test_size),
+  ):
+    if needed and split is not None and split.stored.fill:
+      split.stored.fill(split.indices)
+
+
 def _size_and_channels(
   size: Sequence[int] | None, channels: int | None
 ) -> tuple[tuple[int, int] | None, int | None]:
@@ -196,6 +212,7 @@ def load(
   model_classes: Sequence[str] | None = None,
   test_domain: str | None = None,
   labels: Name | None = None,
+  on_demand: bool = False,
 ) -> _dataset.Dataset:
   """Opens a data set. Of a lone split, a fixed fifth is held out as the test split.
 
@@ -224,6 +241,8 @@ def load(
     labels: A CSV or TSV table with a picture's file name and its class in each row,
       or "none" to ignore every table. By default, a table beside the pictures is
       used if there is no doubt about which.
+    on_demand: Decode only the pictures that the two sizes keep, and any others when
+      they are used. `Split.source` is then a hash of their files, not their pixels.
 
   Example:
     >>> data.load("sample", train_size=100).train
@@ -242,7 +261,7 @@ def load(
   found = [n for part in parts for n in _folder_names(part)] or sets[0].class_names
   if sets[0].folder and not (given or _classes.are_wnids(found)):
     _classes.warn_of_list(sets[0].folder, names)
-  splits = _to_splits(parts, size, channels, resize)
+  splits = _to_splits(parts, size, channels, resize, on_demand)
   splits, names = _label(parts, splits, names, label_maps, name)
   if test is not None and splits[0].source == splits[1].source:
     raise _errors.InputError(
@@ -262,14 +281,17 @@ def load(
       f"test images {test_split.image_shape}. Bring both to one shape, as "
       f"`image_size={train_split.image_shape}` does."
     )
-  return _dataset.Dataset(
+  dataset = _dataset.Dataset(
     train_split.first(train_size),
     test_split.first(test_size),
     names,
     None if whole is None else whole.first(test_size),
     "" if whole is None else test_split.with_labels(None).fingerprint(),
     guessed,
+    None if whole is None else test_split,
   )
+  _decode_ahead(dataset, train_size, test_size)
+  return dataset
 
 
 def load_as_first_release(

@@ -8,7 +8,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, data, evaluation, store
 from twinfuzz_jax.pipeline import _gate, stages
-from twinfuzz_jax.pipeline.engine import Job
+from twinfuzz_jax.pipeline.engine import Job, hashed
 from twinfuzz_jax.pipeline.settings import Given
 
 _TERMS = ("threats", "level", "suite", "attacks", "attack_args")
@@ -56,7 +56,11 @@ def _split(job: Job, about: store.Evaluation) -> data.Split:
 
 def attacked_rows(job: Job, baseline: Baseline) -> np.ndarray:
   """Refuses a baseline on other images; returns those that it attacked, as stored."""
-  if baseline.record.key["test_dataset"] != job.keys["test_dataset"]:
+  theirs, test = baseline.record.key["test_dataset"], job.inputs.dataset.test
+  # Release 0.1 knew pictures by the hash of their pixels.
+  if theirs != job.keys["test_dataset"] and theirs != hashed(
+    test.with_other_source().fingerprint()
+  ):
     raise _errors.InputError(
       f"--baseline={baseline.workdir.path} was scored on other images or labels. Give "
       "the same --dataset, --test_dataset, --test_size and --class_names."

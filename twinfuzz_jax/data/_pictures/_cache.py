@@ -1,5 +1,6 @@
 """The on-disk cache of decoded pictures, which are mapped rather than read."""
 
+import contextlib
 import hashlib
 import os
 import pathlib
@@ -19,7 +20,7 @@ from twinfuzz_jax.data import _dataset
 T = TypeVar("T")
 
 MAX_DECODED = 2**40  # Bytes in one split. ImageNet at 384 pixels takes half of it.
-_VERSION = 1  # Raise it whenever the same files would decode to other pixels.
+VERSION = 1  # Raise it whenever the same files would decode to other pixels.
 _ABANDONED_SECONDS = 600
 _ELSEWHERE = "set TWINFUZZ_CACHE to another folder"
 
@@ -60,20 +61,26 @@ def entry(
     write: Fills an empty folder.
     read: Opens a filled one.
   """
-  name = hashlib.sha256(ascii((_VERSION, slot)).encode()).hexdigest()[:16]
+  name = hashlib.sha256(ascii((VERSION, slot)).encode()).hexdigest()[:16]
   folder = cache_root() / "pictures" / name / state
   if os.path.isdir(folder):
     try:
       return read(folder)
     except (OSError, ValueError, EOFError):
       shutil.rmtree(folder, ignore_errors=True)
-  try:
+  with writing():
     _write(folder, write)
+  return read(folder)
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+  try:
+    yield
   except OSError as error:
     raise _errors.InputError(
       f"Cannot write the cache in {cache_root()} ({error}). Mend that, or {_ELSEWHERE}."
     ) from error
-  return read(folder)
 
 
 def _write(folder: pathlib.Path, write: Callable[[pathlib.Path], None]) -> None:
@@ -151,6 +158,6 @@ def stored(
     if len(digest) != hashlib.sha256().digest_size:
       raise ValueError("the digest is cut short")
     pixels = np.memmap(folder / "pixels", dtype, "r", shape=shape)
-    return _dataset.Stored(pixels, names, digest.hex())
+    return _dataset.Stored(pixels, names, digest.hex()[:16])
 
   return entry((slot, shape[1:]), state, write, read)

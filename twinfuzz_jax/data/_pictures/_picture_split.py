@@ -6,12 +6,14 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import io
 import itertools
 import math
 import os
 import pathlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -19,7 +21,7 @@ from PIL import Image
 from twinfuzz_jax import _errors, _files, _resize
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _dataset
-from twinfuzz_jax.data._pictures import _cache, _decode
+from twinfuzz_jax.data._pictures import _cache, _decode, _on_demand
 
 MAX_DEFAULT_SIDE = 224
 _THREADS = 8  # Each holds one picture at full size.
@@ -67,6 +69,24 @@ class Pictures:
     return _cache.entry(
       self.slot, self.state, write, lambda f: _files.read_arrays(f / "survey.npz")
     )
+
+  def contents(self) -> str:
+    """A hash of the encoded pictures, which costs far less than decoding them."""
+
+    def write(folder: pathlib.Path) -> None:
+      digest = hashlib.sha256()
+      for name, _, content in self.read():
+        with (
+          _errors.reading(name),
+          open(name, "rb") if content is None else io.BytesIO(content) as stream,
+        ):
+          digest.update(hashlib.file_digest(stream, "sha256").digest())
+      np.savez(folder / "contents.npz", digest=digest.hexdigest())
+
+    def read(folder: pathlib.Path) -> str:
+      return str(_files.read_arrays(folder / "contents.npz")["digest"])
+
+    return _cache.entry((self.slot, "contents"), self.state, write, read)
 
 
 def of_files(
@@ -133,15 +153,15 @@ def choose_shape(
 
 
 def decode(
-  pictures: Pictures, shape: _decode.Shape, resize: _resize.Resize
+  pictures: Pictures, shape: _decode.Shape, resize: _resize.Resize, on_demand: bool
 ) -> _dataset.Split:
   """The split, with labels as the reader gave them."""
 
-  def rows() -> Iterator[np.ndarray]:
+  def rows(wanted: Iterable[bool]) -> Iterator[np.ndarray]:
     threads = min(_THREADS, os.cpu_count() or 1)
     batch_size = min(max(_BATCH_BYTES // math.prod(shape), threads), 256)
     decode_one = functools.partial(_decode.decode, shape=shape, resize=resize)
-    waiting = pictures.read()
+    waiting = itertools.compress(pictures.read(), wanted)
     with _quiet(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
       while batch := list(itertools.islice(waiting, batch_size)):
         yield from pool.map(decode_one, batch)
@@ -153,15 +173,30 @@ def decode(
     raise _errors.InputError(
       f"Only some images of {pictures.what} have labels. Label all of them, or none."
     )
-  stored = _cache.stored(
-    (pictures.slot, resize),
-    pictures.state,
-    rows,
-    shape=(pictures.count, *shape),
-    dtype=np.dtype(np.uint8),
-    names=pictures.files,
-    what=pictures.what,
-  )
+
+  def files_digest() -> str:
+    # Pictures that already fit come out the same, however they would be resized.
+    fit = (pictures.survey["shapes"][:, :2] == shape[:2]).all()
+    way = () if fit else (resize.mode, resize.interpolation)
+    kept = float(resize.crop_fraction if resize.mode == "crop" else 1)
+    return _on_demand.files_digest(pictures.contents(), shape, way, kept)
+
+  entry, full = ((pictures.slot, resize), pictures.state), (pictures.count, *shape)
+  if on_demand:
+    pixels = _on_demand.Pixels(*entry, rows, full, pictures.what)
+    stored = _dataset.Stored(
+      pixels.array, pictures.files, files_digest(), pixels.fill, pixels.digest
+    )
+  else:
+    stored = _cache.stored(
+      *entry,
+      lambda: rows(itertools.repeat(True)),
+      shape=full,
+      dtype=np.dtype(np.uint8),
+      names=pictures.files,
+      what=pictures.what,
+    )
+    stored = dataclasses.replace(stored, other_digest=files_digest)
   split = _dataset.Split(stored, np.arange(pictures.count, dtype=np.int64), None)
   return split.with_labels(None if labels.max() < 0 else labels)
 

@@ -116,6 +116,8 @@ class Inputs:
       class_names=order or s.class_names,
       model_classes=model.class_names if model and not s.fine_tune else None,
       test_domain=s.test_domain,
+      # Release 0.1 keyed its stages by the hash of all the pixels.
+      on_demand=not self._first_release,
     )
 
   def _read_as_then(self, *names: Any, **settings: Any) -> data.Dataset:

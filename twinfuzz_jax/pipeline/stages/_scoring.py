@@ -27,16 +27,17 @@ def split_name(job: Job, scored: Sequence[Scored]) -> str:
   s, dataset = job.settings, job.inputs.dataset
   paths = [s.model, s.vulnerable, *(model.path for model in scored)]
   learnt = {source for p in paths if p for source in models.trained_on(p)}
-  source, seen = dataset.test.source, dataset.test.source in learnt
+  test = (dataset.held_out or dataset.test).as_named_in(learnt)
+  seen = test.source in learnt
   if dataset.whole is not None:  # Changed labels hold out other images.
-    parts = {part for part in learnt if part.startswith(f"{source}:")}
-    seen = bool(parts - {source + WITHOUT + dataset.fifth})
+    parts = {part for part in learnt if part.startswith(f"{test.source}:")}
+    seen = bool(parts - {test.source + WITHOUT + test.with_labels(None).fingerprint()})
   if seen:
     job.inputs.warnings.append(
       "The model was trained on images of this test split, so its scores flatter it."
     )
   trained = any(job.has(name) and not job.given(name) for name in MODELS)
-  if dataset.whole is None or dataset.whole.source in learnt:
+  if dataset.whole is None or test.source in learnt:
     return "test"
   if trained or job.command not in ("scan", "evaluate", "prioritize"):
     return "test"
