@@ -168,12 +168,13 @@ def main() -> None:
   parser.add_argument("--jobs", default=JOBS)
   parser.add_argument("--pairs", type=int, default=5)
   parser.add_argument("--bfloat16", action="store_true")
+  parser.add_argument("--out", type=pathlib.Path, help="Another file for the results.")
   arguments = parser.parse_args()
   jobs = arguments.jobs.split(",")
   kernels.use_all_cores()
   torch.backends.cudnn.allow_tf32 = arguments.bfloat16  # Ours judges in full precision.
   name = f"speed_{arguments.model}_{jax.default_backend()}"
-  file = RESULTS / f"{name}{'_bfloat16' * arguments.bfloat16}.json"
+  file = arguments.out or RESULTS / f"{name}{'_bfloat16' * arguments.bfloat16}.json"
   found = json.loads(file.read_text()) if file.exists() else {}
   with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(arguments.model, pathlib.Path(scratch), arguments.bfloat16)
