@@ -6,7 +6,7 @@ python -m experiments.benchmarks.real_size --jobs=resnet18,vit_tiny
 A job is three steps of BIM on a model of `real_models`, read from a `.pt2` file. The
 peer makes as many passes, channels last, at its best batch size. Keras's MobileNetV2
 has the same peer as transformers' does. Each side has a process of its own, so that its
-peak memory is known, and the two take turns.
+peak memory is known, and the two take turns. Training is four steps of Adam.
 """
 
 import argparse
@@ -31,7 +31,7 @@ JOBS = (
   *("resnet18", "mobilenet_v2", "convnext_atto", "vit_tiny", TRAINING),
   *("resnet50", "efficientnet_b0", "swin_tiny", KERAS),
 )
-STEPS, EPS, TRAINING_BATCH = 3, 4 / 255, 16
+STEPS, EPS, TRAINING_STEPS = 3, 4 / 255, 4
 IMAGES = np.random.default_rng(0).random((16, 224, 224, 3), np.float32)
 LABELS = np.arange(len(IMAGES))
 _work: list[Callable[[], object]] = []  # This process's side of the job.
@@ -54,7 +54,7 @@ def start_ours(job: str, file: pathlib.Path) -> dict:
     )
   began, model = time.perf_counter(), models.load(file)
   if job == TRAINING:
-    recipe = training.Recipe(epochs=1, batch_size=TRAINING_BATCH)
+    recipe = training.Recipe(epochs=TRAINING_STEPS, batch_size=len(IMAGES))
     _work[:] = [lambda: training.train(model, data.from_arrays(IMAGES, LABELS), recipe)]
   else:
     inputs = (attacks.bim(steps=STEPS), model, IMAGES, LABELS, kernels.Budget(EPS))
@@ -104,15 +104,13 @@ def start_peer(job: str) -> dict:
     return (time.perf_counter() - began) / size
 
   if job == TRAINING:
-    adam, size = (
-      torch.optim.Adam(model.train().parameters(), fused=True),
-      TRAINING_BATCH,
-    )
+    adam, size = torch.optim.Adam(model.train().parameters(), fused=True), len(IMAGES)
 
     def train() -> None:
-      adam.zero_grad()
-      (value := loss(model(images), labels)).backward()
-      adam.step()
+      for _ in range(TRAINING_STEPS):
+        adam.zero_grad()
+        (value := loss(model(images), labels)).backward()
+        adam.step()
       value.item()
 
     train()
@@ -149,8 +147,11 @@ def measure(job: str, file: pathlib.Path, pairs: int) -> dict:
     ]
     peaks = {k: p.submit(peak_gigabytes).result() for k, p in sides.items()}
   ratios = sorted(each["ours"] / each["torch"] for each in rounds)
+  passes = TRAINING_STEPS if job == TRAINING else 1
   return found | {
-    "images_a_second": {k: statistics.median(r[k] for r in rounds) for k in sides},
+    "images_a_second": {
+      k: passes * statistics.median(r[k] for r in rounds) for k in sides
+    },
     "median_ratio": statistics.median(ratios),
     "ratios": ratios,
     "peak_gigabytes": peaks,

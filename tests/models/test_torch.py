@@ -14,6 +14,7 @@ from zoo_references import library
 
 from twinfuzz_jax import _errors, data, kernels, models, training
 from twinfuzz_jax.models._formats.torch import _torch
+from twinfuzz_jax.training import _steps
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -437,3 +438,21 @@ def test_a_file_is_read_and_written_without_torch(tmp_path):
   path, folder = export(head(3), tmp_path), tmp_path / "model"
   subprocess.run([sys.executable, "-c", code, path, folder], check=True)
   assert (folder / "state_dict.safetensors").exists()
+
+
+@pytest.mark.cpu_only
+def test_with_batch_norm_each_device_convolves_only_its_own_images(tmp_path):
+  layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3), nn.ReLU()]
+  layers += [nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+  model = seeded(lambda: nn.Sequential(*layers))
+  state = _steps.initial_state(models.load(export(model, tmp_path)))
+  x, labels = images(16), np.arange(16) % 4
+  batch = _steps.Batch(x[:, None], labels, np.full(16, 1 / 16, np.float32))
+  inputs = (state, batch, 0.1, jax.random.key(0))
+  step = jax.jit(_steps.adam_step, static_argnums=4).lower(*inputs, 16).compile()
+  assert "all-reduce" in step.as_text() and "all-gather" not in step.as_text()
+  loss = F.cross_entropy(model.train()(nchw(x)), torch.tensor(labels))
+  (gradient,) = torch.autograd.grad(loss, model[0].weight)
+  # After one step, Adam's first moment is a tenth of the gradient.
+  moment = step(*inputs)[0].optimizer.mu["0.weight"]
+  assert_close(10 * moment, gradient.permute(2, 3, 1, 0))

@@ -1,7 +1,7 @@
 """Runs a function of one example over a batch: in chunks, on all devices."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -61,17 +61,23 @@ def on_every_device(shared: PyTree, rows: int) -> PyTree:
   return jax.device_put(shared, jax.NamedSharding(devices, jax.P()))
 
 
-def by_device(function: Callable[..., jax.Array], rows: jax.Array, *shared: Any) -> Any:
-  """`function(rows, *shared)`; under a mesh, each device calls it on its own rows.
+def by_device(
+  function: Callable[..., Any], *arrays: jax.Array, per_image: Sequence[bool] = ()
+) -> Any:
+  """`function(*arrays)`; under a mesh, each device calls it on its own rows.
 
   The compiler cannot divide a C++ call, and would repeat all of it on every device.
+  `per_image` tells which arrays have a row for each image: by default, the first.
   """
   devices = jax.sharding.get_abstract_mesh()
-  if AXIS not in devices.auto_axes or len(rows) % devices.size:
-    return function(rows, *shared)
-  specs = (jax.P(AXIS), *(jax.P() for _ in shared))
-  mapped = jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)
-  return mapped(rows, *shared)
+  per_image = per_image or [i == 0 for i in range(len(arrays))]
+  if AXIS not in devices.auto_axes or len(arrays[per_image.index(True)]) % devices.size:
+    return function(*arrays)
+  specs = tuple(jax.P(AXIS) if divided else jax.P() for divided in per_image)
+  mapped = jax.shard_map(
+    function, in_specs=specs, out_specs=jax.P(AXIS), check_vma=False
+  )
+  return mapped(*arrays)
 
 
 def of_first_process(value: float) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from twinfuzz_jax._runtime import _chunks
 from twinfuzz_jax._runtime import _jax_internals as internals
 
 IMAGE, WEIGHTS, OUTPUT = range(3)
@@ -60,7 +61,8 @@ def batch(
     return jax.lax.map(lambda row: bind(*row), [leading(a, i) for a, i, _ in rows])
   lead = next(leading(a, i) for a, i, folds in rows if folds).shape[:2]
   folded = [jax.lax.collapse(leading(a, i), 0, 2) if f else a for a, i, f in rows]
-  return jax.tree.map(lambda a: a.reshape(lead + a.shape[1:]), bind(*folded))
+  results = _chunks.by_device(bind, *folded, per_image=per_image)
+  return jax.tree.map(lambda a: a.reshape(lead + a.shape[1:]), results)
 
 
 def primitive(
