@@ -15,7 +15,7 @@ from twinfuzz_jax.repair import _corpus, _harden_step, _hardeners
 
 EPOCHS, BATCH_SIZE = 35, 128
 _CHECKS = 8  # At most, and at most one an epoch: on a large model each takes minutes.
-_CATALOGUE_WORK = 6.5e12  # The multiply-adds of one pass over every epoch's images.
+_CATALOGUE_WORK = 5e12  # The multiply-adds of one pass over every epoch's images.
 _GENTLE_RATE = 1.5e-3
 _SMALL_MODEL = 2e7  # Multiply-adds.
 _TIE = 0.02  # Scores this close count as equal, since validation is a small sample.
