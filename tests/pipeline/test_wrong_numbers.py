@@ -13,7 +13,7 @@ from brightness import EVALUATE
 from commands import results, twinfuzz
 
 from twinfuzz_jax import InputError, attacks, kernels, models, repair, training
-from twinfuzz_jax._runtime import _chunks, _resume
+from twinfuzz_jax._runtime import _chunks, _devices, _resume
 from twinfuzz_jax.attacks import _names
 from twinfuzz_jax.selection import _mutants
 
@@ -196,14 +196,14 @@ def test_the_advice_for_a_model_without_weights_works():
 
 def products(work, monkeypatch):
   """The products and convolutions of the first program of `work`, as a GPU gets it."""
-  block = _chunks._map_block
+  block = _chunks._BLOCK_PROGRAMS["gpu"]
 
   def export(*arguments):
     exported = jax.export.export(block, platforms=["cuda"])(*arguments)
     raise LookupError(exported.mlir_module())
 
   export.eval_shape = block.eval_shape
-  monkeypatch.setattr(_chunks, "_map_block", export)
+  monkeypatch.setitem(_chunks._BLOCK_PROGRAMS, _devices.policy().kind, export)
   with pytest.raises(LookupError) as caught:
     work()
   return re.findall(r"stablehlo\.(?:dot_general|convolution).*", caught.value.args[0])

@@ -30,7 +30,8 @@ class Wide(nnx.Module):
 
 def rows_by_device(count):
   """How many real rows each device gets, and how many rows are sent in all."""
-  sent, block = [], _chunks._map_block
+  programs, kind = _chunks._BLOCK_PROGRAMS, _devices.policy().kind
+  sent, block = [], programs[kind]
 
   def counted(*arguments):
     sent.append(len(arguments[3]))
@@ -39,10 +40,10 @@ def rows_by_device(count):
   def where(_, row):
     return row, jax.lax.axis_index(_chunks.AXIS)
 
-  counted.eval_shape, _chunks._map_block = block.eval_shape, counted
+  counted.eval_shape, programs[kind] = block.eval_shape, counted
   rows = np.arange(count)
   same, devices = _chunks.map_blocks(where, (), rows.__getitem__, count, 4096, "")
-  _chunks._map_block = block
+  programs[kind] = block
   np.testing.assert_array_equal(same, rows)
   return {"rows": np.bincount(devices, minlength=8).tolist(), "sent": sum(sent)}
 

@@ -1,6 +1,7 @@
 """Several devices and processes agree with one, and accelerators get every step."""
 
 import socket
+import types
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from commands import BRIEF_FUZZERS, RUN, SMALL, launch, outcome, results, wait_for
 
 from twinfuzz_jax import attacks, fuzzers, fuzzing, kernels, models, repair, training
-from twinfuzz_jax._runtime import _chunks
+from twinfuzz_jax._runtime import _chunks, _devices
 from twinfuzz_jax.attacks import _names as attack_names
 from twinfuzz_jax.fuzzers import _names
 from twinfuzz_jax.fuzzing._engine import _step
@@ -185,7 +186,9 @@ def test_finds_of_a_bfloat16_search_replay(twins, sample):
 def test_attacks_lower_for_accelerators(name, twins, sample, monkeypatch):
   test, (attack,) = sample.test, attack_names.named([name], {})
   inputs = (attack, twins[0], test.images, test.labels, BUDGET)
-  lowered(monkeypatch, _chunks, "_map_block", lambda: attacks.run(*inputs))
+  programs = types.SimpleNamespace(**_chunks._BLOCK_PROGRAMS)
+  monkeypatch.setattr(_chunks, "_BLOCK_PROGRAMS", vars(programs))
+  lowered(monkeypatch, programs, _devices.policy().kind, lambda: attacks.run(*inputs))
 
 
 @pytest.mark.parametrize("name", slow_but_first(["lenet1", "resnet20"]))

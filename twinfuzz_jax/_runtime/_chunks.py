@@ -179,7 +179,10 @@ def map_rows(
   return on_every_host(jax.tree.map(lambda a: a[:count], results), mesh(devices))
 
 
-_map_block = jax.jit(map_rows, static_argnums=(0, 4))
+_BLOCK_PROGRAMS = {
+  kind: jax.jit(map_rows, static_argnums=(0, 4), compiler_options=policy.block_options)
+  for kind, policy in _devices.POLICIES.items()
+}
 
 
 def map_blocks(
@@ -210,14 +213,14 @@ def map_blocks(
       block = jax.tree.map(lambda a: a[nearest], block)
     return (function, shared, block, live, chunk_size), places
 
-  first = arguments(0)
-  shapes = _map_block.eval_shape(*first[0])
+  first, program = arguments(0), _BLOCK_PROGRAMS[_devices.policy().kind]
+  shapes = program.eval_shape(*first[0])
   results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), shapes)
   done, results = slot.restore((0, results))
 
   def launch(start: int) -> tuple[PyTree, np.ndarray]:
     inputs, places = arguments(start) if start else first
-    return _map_block(*inputs), places
+    return program(*inputs), places
 
   ahead = None
   with _progress.bar(description, count, "images") as bar:

@@ -56,6 +56,7 @@ class Policy:
       after another, since it skips the empty ones.
     gradient_precision: Of a search's gradient; None keeps the precision in force.
     judging_precision: Of every pass that decides a prediction or a score.
+    block_options: XLA's options for the programs that attack and classify images.
     min_training_rows: Per device. Below this, summing gradients across devices costs
       more than it saves.
     min_batch_norm_rows: The same for a model with BatchNorm, whose rows cost more.
@@ -68,6 +69,7 @@ class Policy:
   deals_rows: bool
   gradient_precision: str | None
   judging_precision: str = "highest"
+  block_options: dict[str, str] | None = None
   min_training_rows: int = 16
   min_batch_norm_rows: int = 8
 
@@ -135,6 +137,12 @@ _CPU = Policy(
   long_attack_chunk=32,
   deals_rows=False,
   gradient_precision=None,
+  # By default XLA also hands sums to its YNNPACK library, with the work around them.
+  # That suits BatchNorm in training, but adds half to the time of a LayerNorm model.
+  block_options={
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
+    "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+  },
 )
 _GPU = Policy(
   kind="gpu",
