@@ -73,6 +73,7 @@ def test_conv_matches_xla(
   ("window", "strides", "padding"),
   [
     ((3, 2), (2, 3), "SAME"),
+    ((5, 4), (5, 4), "SAME"),
     slow((2, 2), (2, 2), "VALID"),
     slow((3, 3), (1, 2), ((1, 1), (0, 2))),
   ],
@@ -88,10 +89,11 @@ def test_pool_matches_xla(pool, fill, combine, window, strides, padding):
   )
 
 
-def test_the_first_pixel_wins_a_tie():
-  x = jnp.array([[0.0, 1.0], [1.0, 1.0]]).reshape(1, 2, 2, 1)
-  gradient = jax.grad(lambda x: kernels.max_pool(x, (2, 2), (2, 2), "VALID").sum())
-  np.testing.assert_array_equal(jax.jit(gradient)(x).ravel(), [0, 1, 0, 0])
+@pytest.mark.parametrize("side", [2, 4])
+def test_the_first_pixel_wins_a_tie(side):
+  x, window = jnp.ones((1, side, side, 1)).at[0, 0, 0].set(0), (side, side)
+  gradient = jax.grad(lambda x: kernels.max_pool(x, window, window, "VALID").sum())
+  np.testing.assert_array_equal(jax.jit(gradient)(x).ravel(), np.arange(side**2) == 1)
 
 
 @pytest.mark.parametrize("reduction", [_pooling.MAX, _pooling.SUM], ids=["max", "sum"])

@@ -6,7 +6,7 @@ operation's gradients, so a CPU pools by slices.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -71,6 +71,20 @@ def by_lax(
   return jax.lax.reduce_window(x, identity, reduction.of_lax, *geometry)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _maximum_along(x: jax.Array, axis: int) -> jax.Array:
+  """Its gradient is one pass over `x`, where a long chain of maxima takes several."""
+  return functools.reduce(_first_maximum, jnp.unstack(x, axis=axis))
+
+
+@_maximum_along.defjvp
+def _maximum_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+  (x,), (dx,) = primals, tangents
+  places = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis)
+  won = places == jnp.argmax(x, axis, keepdims=True)
+  return _maximum_along(x, axis), jnp.where(won, dx, 0).sum(axis)
+
+
 def by_slices(
   reduction: Reduction,
   window: Pair,
@@ -89,6 +103,9 @@ def by_slices(
     split = jax.lax.pad(x, jnp.asarray(reduction.identity, x.dtype), edges).reshape(
       *x.shape[:axis], blocks, stride, *x.shape[axis + 1 :]
     )
+    if reduction is MAX and taps == stride > 3:
+      x = _maximum_along(split, axis + 1)
+      continue
     phases = jnp.unstack(split, axis=axis + 1)
     pixels = (
       jax.lax.slice_in_dim(phases[phase], start, start + count, axis=axis)
