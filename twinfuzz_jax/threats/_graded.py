@@ -40,6 +40,21 @@ def between(level: jax.Array, table: np.ndarray) -> jax.Array:
   return low + (level - below) * (high - low)
 
 
+def by_rows(function: Callable[..., jax.Array], *images: jax.Array) -> jax.Array:
+  """Applies a function to the `[width * channels]` values of one row after another.
+
+  XLA's CPU backend runs a long formula without vectors if its inner loop is over three
+  colours, and only a loop keeps it from restoring that shape. Accelerators take all
+  rows at once.
+  """
+  rows = [jax.lax.collapse(image, 1) for image in images]
+  return jax.lax.platform_dependent(
+    *rows,
+    cpu=lambda *rows: jax.lax.map(lambda row: function(*row), rows),
+    default=jax.vmap(function),
+  ).reshape(images[0].shape)
+
+
 class Kind(NamedTuple):
   """One kind of change.
 

@@ -14,11 +14,11 @@ from twinfuzz_jax.threats._graded import Change, Kind, Shape, by_size, length_sc
 _MAX_TILT = math.radians(45)
 
 
-def _filter(image: jax.Array, kernel: jax.Array, border: str) -> jax.Array:
+def _filter(image: jax.Array, kernel: jax.Array) -> jax.Array:
   """Correlates each channel with a centred kernel of odd sides."""
   down, across = (side // 2 for side in kernel.shape)
   pads = ((0, 0), (down, down), (across, across))
-  padded = jnp.pad(jnp.moveaxis(image, -1, 0), pads, border)
+  padded = jnp.pad(jnp.moveaxis(image, -1, 0), pads, "reflect")
   size = [fft.next_fast_len(side, real=True) for side in padded.shape[1:]]
   spectrum = jnp.fft.rfft2(padded, size) * jnp.fft.rfft2(kernel, size).conj()
   whole = jnp.fft.irfft2(spectrum, size)
@@ -46,9 +46,7 @@ def _discs(shape: Shape) -> np.ndarray:
 
 
 def _defocus(image: jax.Array, _: jax.Array, change: Change) -> jax.Array:
-  return _filter(
-    image, _graded.between(change["level"], _discs(image.shape)), "reflect"
-  )
+  return _filter(image, _graded.between(change["level"], _discs(image.shape)))
 
 
 def _sigmas(shape: Shape) -> np.ndarray:
@@ -73,11 +71,24 @@ def _motion(image: jax.Array, _: jax.Array, change: Change) -> jax.Array:
   steps, angle = jnp.arange(len(weights)), _MAX_TILT * change["tilt"]
   last = len(weights) - 1
   rise = math.ceil(last * math.sin(_MAX_TILT))
-  rows, columns = (
-    jax.nn.one_hot(jnp.round(steps * slope).astype(int) + reach, 2 * reach + 1)
-    for slope, reach in ((jnp.sin(angle), rise), (jnp.cos(angle), last))
+  height, width, channels = image.shape
+  rows = rise + jnp.round(steps * jnp.sin(angle)).astype(int)
+  columns = channels * jnp.round(steps * jnp.cos(angle)).astype(int)
+  padded = jax.lax.collapse(
+    jnp.pad(image, ((rise, rise), (0, last), (0, 0)), "edge"), 1
   )
-  return _filter(image, (rows.T * weights) @ columns, "edge")
+
+  def add_copy(step: jax.Array, total: jax.Array) -> jax.Array:
+    corner = (rows[step], columns[step])
+    copy = jax.lax.dynamic_slice(
+      padded, corner, total.shape, allow_negative_indices=False
+    )
+    return total + weights[step] * copy
+
+  zeros = jnp.zeros((height, width * channels))
+  return jax.lax.fori_loop(0, len(weights), add_copy, zeros, unroll=16).reshape(
+    image.shape
+  )
 
 
 BLUR = Kind(

@@ -1,12 +1,14 @@
 """Losses in storing an image: fewer pixels, and JPEG."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import fft
 
 from twinfuzz_jax.threats._camera._light import LUMA
-from twinfuzz_jax.threats._graded import Change, Kind, by_size
+from twinfuzz_jax.threats._graded import Change, Kind, Shape, by_rows, by_size
 
 # The quantisation tables of Annex K of the JPEG standard, ITU-T T.81.
 _LUMINANCE = np.array(
@@ -31,17 +33,39 @@ _DCT = np.kron(_DCT_8, _DCT_8).astype(np.float32)  # Of a block, as a row of 64.
 _BLUE, _RED = 1.772, 1.402  # What JFIF divides the two colour differences by.
 
 
-def _box_matrix(side: int, scale: jax.Array) -> jax.Array:
-  """Shrinks a line of pixels by a box filter and enlarges it again, as Pillow does."""
+def _scales(shape: Shape) -> np.ndarray:
+  return by_size(shape, (1, 0.95, 0.9, 0.85, 0.75, 0.65), (1, 0.6, 0.5, 0.4, 0.3, 0.25))
+
+
+def _box_weights(side: int, scale: jax.Array, least: float) -> jax.Array:
+  """`[neighbours, side]`: the share that each pixel takes of each of its neighbours.
+
+  That shrinks a line by a box filter and enlarges it again, as Pillow does.
+  """
+  reach = math.ceil(side / max(int(side * least), 1))  # The widest box.
   boxes = jnp.maximum(jnp.floor(side * scale + 1e-4), 1).astype(int)
-  centres = (2 * jnp.arange(side) + 1) * boxes
-  same = (centres // (2 * side))[:, None] == (centres - 1) // (2 * side)
-  return same / same.sum(1, keepdims=True)
+  centres = (
+    2 * (jnp.arange(side) + jnp.arange(-reach, reach + 1)[:, None]) + 1
+  ) * boxes
+  same = centres[reach] // (2 * side) == (centres - 1) // (2 * side)
+  return same / same.sum(0)
+
+
+def _box_filter(values: jax.Array, weights: jax.Array, step: int) -> jax.Array:
+  """Weighs neighbours along the first axis, where pixels lie `step` values apart."""
+  margin = len(weights) // 2 * step
+  padded = jnp.pad(values, [(margin, margin)] + [(0, 0)] * (values.ndim - 1))
+  return sum(
+    w * padded[i * step : i * step + len(values)] for i, w in enumerate(weights)
+  )
 
 
 def _pixelate(image: jax.Array, scale: jax.Array, _: Change) -> jax.Array:
-  down, across = (_box_matrix(side, scale) for side in image.shape[:2])
-  return jnp.einsum("ih,hwc,jw->ijc", down, image, across)
+  least, channels = _scales(image.shape)[-1], image.shape[2]
+  down, across = (_box_weights(side, scale, least) for side in image.shape[:2])
+  across = jnp.repeat(across, channels, axis=1)
+  image = _box_filter(image, down[..., None, None], 1)
+  return by_rows(lambda row: _box_filter(row, across, channels), image)
 
 
 def _whole(values: jax.Array, rounded: jax.Array | None = None) -> jax.Array:
@@ -108,9 +132,7 @@ def _jpeg(image: jax.Array, quality: jax.Array, change: Change) -> jax.Array:
 PIXELATE = Kind(
   "pixelate",
   "of its resolution",
-  lambda shape: by_size(
-    shape, (1, 0.95, 0.9, 0.85, 0.75, 0.65), (1, 0.6, 0.5, 0.4, 0.3, 0.25)
-  ),
+  _scales,
   _pixelate,
   lambda scale, _: f"at {scale:.0%} of its resolution",
   differentiable=False,

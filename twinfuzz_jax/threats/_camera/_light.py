@@ -61,11 +61,14 @@ def _from_light(light: jax.Array) -> jax.Array:
 
 def _darken(image: jax.Array, stops: jax.Array, change: Change) -> jax.Array:
   share = 2**-stops
-  electrons = _FULL_WELL * share * _to_light(image)
-  # The image has noise already, so the new noise grows with the light that is lost.
-  deviation = (1 - share) * jnp.sqrt(electrons + _READ_NOISE**2)
-  electrons += deviation * _noise.normal(_noise.uniform(change["seed"], image.shape))
-  return _from_light(electrons / _FULL_WELL)
+
+  def expose(values: jax.Array, u: jax.Array) -> jax.Array:
+    electrons = _FULL_WELL * share * _to_light(values)
+    # The image has noise already, so the new noise grows with the light that is lost.
+    deviation = (1 - share) * jnp.sqrt(electrons + _READ_NOISE**2)
+    return _from_light((electrons + deviation * _noise.normal(u)) / _FULL_WELL)
+
+  return _graded.by_rows(expose, image, _noise.uniform(change["seed"], image.shape))
 
 
 def is_warmer(change: Change) -> jax.Array:

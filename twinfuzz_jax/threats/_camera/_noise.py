@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from twinfuzz_jax.threats._graded import Change, Kind, Shape, by_size
+from twinfuzz_jax.threats._graded import Change, Kind, Shape, by_rows, by_size
 
 _EXACT_BELOW, _EXACT_TERMS = 5.0, 18  # Of a Poisson mean, and the counts summed for it.
 
@@ -50,11 +50,15 @@ def _gaussian(image: jax.Array, deviation: jax.Array, change: Change) -> jax.Arr
 
 
 def _shot(image: jax.Array, per_photon: jax.Array, change: Change) -> jax.Array:
-  step, u = jnp.maximum(per_photon, 1e-7), uniform(change["seed"], image.shape)
-  counted = jnp.where(per_photon > 0, _poisson(image / step, u) * step, image)
-  # Counts have no gradient, so they take that of Gaussian noise of the same variance.
-  smooth = image + jnp.sqrt((image + 1e-6) * (per_photon + 1e-7)) * normal(u)
-  return jax.lax.stop_gradient(counted) + (smooth - jax.lax.stop_gradient(smooth))
+  step = jnp.maximum(per_photon, 1e-7)
+
+  def count(values: jax.Array, u: jax.Array) -> jax.Array:
+    counted = jnp.where(per_photon > 0, _poisson(values / step, u) * step, values)
+    # Counts have no gradient, so they take that of Gaussian noise of the same variance.
+    smooth = values + jnp.sqrt((values + 1e-6) * (per_photon + 1e-7)) * normal(u)
+    return jax.lax.stop_gradient(counted) + (smooth - jax.lax.stop_gradient(smooth))
+
+  return by_rows(count, image, uniform(change["seed"], image.shape))
 
 
 def _impulse(image: jax.Array, share: jax.Array, change: Change) -> jax.Array:
