@@ -18,7 +18,8 @@ def _worst(name: str, entry: store.ModelScores, names: Sequence[str]) -> Markup 
     "Under a random change": entry.get("per_class_changed"),
     "Worst case": entry["per_class_white_box"],
   }
-  shown = {k: v for k, v in columns.items() if v and any(x is not None for x in v)}
+  # A column of zeros, as an attack leaves on a plain model, ranks no class.
+  shown = {k: v for k, v in columns.items() if v and (any(v) or k == "Clean")}
   lists: list = [*shown.values()]
   known = [i for i in range(len(names)) if all(each[i] is not None for each in lists)]
   worst = sorted(known, key=lambda i: [each[i] for each in (*lists[1:], lists[0])])

@@ -1,6 +1,7 @@
 """`report.html`: one page with no scripts and no outside files."""
 
 import pathlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -301,7 +302,8 @@ def render(
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
   budget = _text.threats(results)
-  first, *rest = _text.verdict(results) or ["Nothing has been run yet."]
+  opening, *others = _text.verdict(results) or ["Nothing has been run yet."]
+  first, *rest = *re.split(r"(?<=\.) (?=[A-Z])", opening, maxsplit=1), *others
   return document(
     title,
     tag("h1", title),
