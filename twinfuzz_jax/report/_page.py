@@ -303,7 +303,7 @@ def render(
   title = f"{model} on {dataset}"
   budget = _text.threats(results)
   opening, *others = _text.verdict(results) or ["Nothing has been run yet."]
-  first, *rest = *re.split(r"(?<=\.) (?=[A-Z])", opening, maxsplit=1), *others
+  first, *rest = re.split(r"(?<=\.) (?=[A-Z])", opening, maxsplit=1) + others
   return document(
     title,
     tag("h1", title),

@@ -55,9 +55,10 @@ def _box_filter(values: jax.Array, weights: jax.Array, step: int) -> jax.Array:
   """Weighs neighbours along the first axis, where pixels lie `step` values apart."""
   margin = len(weights) // 2 * step
   padded = jnp.pad(values, [(margin, margin)] + [(0, 0)] * (values.ndim - 1))
-  return sum(
+  first, *rest = (
     w * padded[i * step : i * step + len(values)] for i, w in enumerate(weights)
   )
+  return sum(rest, first)
 
 
 def _pixelate(image: jax.Array, scale: jax.Array, _: Change) -> jax.Array:
