@@ -60,7 +60,7 @@ def outcome(workdir):
     for k, a in np.load(p).items()
   }
   found = results(workdir)
-  timed = [k for k in found["fuzz"] if "seconds" in k or k == "timeline"]
+  timed = ["timeline", "stalled_after", *(k for k in found["fuzz"] if "seconds" in k)]
   counts = {k: v for k, v in found["fuzz"].items() if k not in timed}
   return arrays, counts, found["models"], (workdir / "faults.csv").read_text()
 

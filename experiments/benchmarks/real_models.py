@@ -22,7 +22,7 @@ CONFIGS = {
   ),
   "resnet50": t.ResNetConfig,
   "efficientnet_b0": lambda: t.EfficientNetConfig(
-    width_coefficient=1, depth_coefficient=1, hidden_dim=1280, image_size=SIZE
+    width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, image_size=SIZE
   ),
   "swin_tiny": t.SwinConfig,
 }

@@ -356,6 +356,15 @@ def test_the_timeline_stays_short_and_even():
   assert steps == [*range(8, 3001, 8), 3001]
 
 
+def test_a_fuzzer_that_mutates_nothing_has_not_stalled():
+  stats = fuzzing.Stats()
+  tally = _stats.Tally(stats)
+  for stats.steps in range(1, 20):
+    stats.origins_broken = stats.steps
+    tally.mark()
+  assert stats.stalled_after is None
+
+
 @pytest.mark.parametrize(
   ("slip", "message"),
   [

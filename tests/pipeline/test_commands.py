@@ -326,7 +326,8 @@ def test_no_seeds_is_a_result_whose_report_says_why(copy, tmp_path):
   assert np.load(tmp_path / "none/cases.npz")["images"].shape == (0, 28, 28, 1)
   assert found["models"]["retrained"]["clean"] == found["models"]["control"]["clean"]
   for text in (printed, (tmp_path / "none/report.html").read_text()):
-    assert "found no seeds. Of 950 candidates, agreement removed" in text
+    assert "found no seeds." in text
+    assert "Of 950 candidates, agreement removed" in text
 
 
 @pytest.mark.slow

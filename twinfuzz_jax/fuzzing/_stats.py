@@ -64,7 +64,7 @@ class Stats:
 
 def _stalled_after(stats: Stats) -> float | None:
   """It has stalled if the last two thirds of its mutations added under a twentieth."""
-  if stats.steps < _STALL_STEPS or not stats.origins_broken:
+  if stats.steps < _STALL_STEPS or not (stats.origins_broken and stats.mutations):
     return None
   seconds, mutations, *_ = next(
     point for point in stats.timeline if point[-1] >= 0.95 * stats.origins_broken
