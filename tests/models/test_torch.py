@@ -449,7 +449,7 @@ def test_with_batch_norm_each_device_convolves_only_its_own_images(tmp_path):
   x, labels = images(16), np.arange(16) % 4
   batch = _steps.Batch(x[:, None], labels, np.full(16, 1 / 16, np.float32))
   inputs = (state, batch, 0.1, jax.random.key(0))
-  step = jax.jit(_steps.adam_step, static_argnums=4).lower(*inputs, 16).compile()
+  step = jax.jit(_steps.update, static_argnums=4).lower(*inputs, 16).compile()
   assert "all-reduce" in step.as_text() and "all-gather" not in step.as_text()
   loss = F.cross_entropy(model.train()(nchw(x)), torch.tensor(labels))
   (gradient,) = torch.autograd.grad(loss, model[0].weight)

@@ -9,7 +9,7 @@ from flax import nnx
 from scipy import special
 
 from twinfuzz_jax import data, evaluation, kernels, models, repair, training
-from twinfuzz_jax.repair import _corpus, _harden
+from twinfuzz_jax.repair import _checks, _corpus, _harden
 from twinfuzz_jax.training import _augment
 
 BUDGET, SHAPE = kernels.Budget(0.1), (8, 8, 1)
@@ -107,7 +107,11 @@ def test_hardening_withstands_a_fresh_attack(twins, sample):
     for model in (twins[1], made.classifier)
   )
   assert after > max(before + 0.15, 0.5)
-  assert [check.epochs for check in made.checks] == list(range(1, 9))
+  assert [check.epochs for check in made.checks] == list(range(9))
+  assert (
+    made.checks[0].white_box
+    == evaluation.evaluate(twins[1], validation, BUDGET).white_box.value
+  )
   again = evaluation.evaluate(made.classifier, validation, BUDGET).white_box.value
   assert again == made.checks[made.chosen].white_box
   assert again >= max(check.white_box for check in made.checks) - 0.02
@@ -128,8 +132,8 @@ def test_a_collapse_is_seen_and_the_best_checkpoint_kept(
   white_box, clean, collapsed, chosen
 ):
   checks = [repair.Check(0, 0, *pair) for pair in np.broadcast(clean, white_box)]
-  assert _harden.collapsed(checks, chance=0.1) == collapsed
-  assert _harden._chosen(checks, chance=0.1) == chosen
+  assert _checks.collapsed(checks, chance=0.1) == collapsed
+  assert _checks.chosen(checks, chance=0.1) == chosen
 
 
 @pytest.mark.slow

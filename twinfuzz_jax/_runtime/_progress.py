@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import tqdm
 
+_LOG_SECONDS = 30.0
+
 log = logging.getLogger("twinfuzz_jax")
 recorder: contextvars.ContextVar[Callable[[int, Mapping[str, float]], None] | None]
 recorder = contextvars.ContextVar("recorder", default=None)
@@ -35,15 +37,33 @@ def noting_warnings(found: list[str]) -> Iterator[None]:
     log.removeFilter(note)
 
 
+class _Lines(tqdm.tqdm):
+  """Progress for a log file: whole lines, with no bar and no carriage returns."""
+
+  def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+    if msg is None:  # An empty message is tqdm wiping its bar.
+      print(f"  {self}", file=self.fp, flush=True)
+    return False
+
+  def clear(self, nolock: bool = False) -> None:
+    pass
+
+  def refresh(self, nolock: bool = False, lock_args: object = None) -> None:
+    if not nolock:  # Without the lock, tqdm is only redrawing after a logged line.
+      super().refresh()
+
+
 def bar(description: str, total: float | None, unit: str) -> tqdm.tqdm:
   """A bar on a terminal; in a log file, a line every half minute."""
-  interval = 0.2 if sys.stderr.isatty() else 30.0
-  return tqdm.tqdm(
+  is_terminal = sys.stderr.isatty()
+  interval = 0.2 if is_terminal else _LOG_SECONDS
+  return (tqdm.tqdm if is_terminal else _Lines)(
     desc=description,
     total=total,
     unit=f" {unit}",
     leave=False,
-    dynamic_ncols=True,
+    dynamic_ncols=is_terminal,
+    ncols=None if is_terminal else 0,  # Zero leaves out the bar itself.
     mininterval=interval,
     maxinterval=10 * interval,
     delay=interval,

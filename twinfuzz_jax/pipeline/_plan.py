@@ -67,6 +67,8 @@ def _contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
     return engine.differences(key, job.planned[name].key, whole=True)
   if re.fullmatch(r"fuzz|hardened|check\d+", name):  # Their keys omit the plain ball.
     key = {"threats": None} | key
+  if "augment" in key:  # It trained, and its key omits plain Adam.
+    key = {"optimizer": None} | key
   return engine.differences(key, job.keys.now(key, given), whole=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from twinfuzz_jax import evaluation, store
+from twinfuzz_jax import evaluation, report, store
 from twinfuzz_jax.pipeline import engine
 from twinfuzz_jax.pipeline.engine import (
   CONTROL,
@@ -155,11 +155,9 @@ def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
       found += [f"In the transfer set: {text}" for text in frozen.get("warnings", ())]
   if "fuzz" in done:
     found += [f"In fuzzing: {text}" for text in job.result("fuzz").get("warnings", ())]
-  if HARDENED in done and job.result(HARDENED)["collapsed"]:
-    found.append(
-      "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
-      """--harden_learning_rate or --eps, or use --hardener_args='{"steps": 8}'."""
-    )
+  if HARDENED in done:
+    names = list(job.inputs.class_names)
+    found += report.hardening_warnings(job.result(HARDENED), names)
   return list(dict.fromkeys(map(as_flags, found)))
 
 

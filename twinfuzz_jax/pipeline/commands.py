@@ -22,6 +22,7 @@ from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import (
   _baseline,
+  _estimate,
   _gate,
   _inherit,
   _plan,
@@ -105,6 +106,13 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
     workdir.begun.clear()
   recorded = {} if command in SCORING else engine.recorded_defaults(workdir)
   job = Job(command, settings, inputs, workdir, source, recorded)
+  hardens = command == "harden" or (command == "run" and settings.harden)
+  if hardens and settings.harden_minutes is not None:
+    # From here on, it is as if the user had typed the epochs too.
+    epochs = flags.effective.get("harden_epochs") or _estimate.hardening_epochs(job)
+    length = {"harden_minutes": settings.harden_minutes, "harden_epochs": epochs}
+    flags = _inherit.resolve(command, given | length, workdir, source)
+    job = Job(command, Settings(flags.effective), inputs, workdir, source, recorded)
   job.baseline_rows = baseline and _baseline.attacked_rows(job, baseline)
   evaluations = _plan.plan(job, flags.binding, extra)
   engine.check_can_run(job)
@@ -221,6 +229,7 @@ def _execute(
 
   with job.workdir.locked():  # Only now is anything written.
     _begin(planned)
+    _estimate.announce(job)
     for stage in job.planned.values():
       engine.run_stage(job, stage)
     results = _report(planned, gated)

@@ -1,13 +1,8 @@
 """Making a model stronger: retraining on cases, and hardening."""
 
-from twinfuzz_jax.repair._harden import (
-  Check,
-  Hardened,
-  default_check_size,
-  default_epochs,
-  harden,
-  with_defaults,
-)
+from twinfuzz_jax.repair._checks import Check, default_check_size, vanished_classes
+from twinfuzz_jax.repair._defaults import default_epochs, with_defaults
+from twinfuzz_jax.repair._harden import Hardened, harden
 from twinfuzz_jax.repair._hardeners import (
   Hardener,
   augment,
@@ -19,6 +14,7 @@ from twinfuzz_jax.repair._hardeners import (
   pgd,
   trades,
 )
+from twinfuzz_jax.repair._pace import epochs_within, passes_a_visit, passes_of_checks
 from twinfuzz_jax.repair._retrain import retrain
 from twinfuzz_jax.repair._rounds import (
   Rounds,

@@ -13,7 +13,9 @@ from twinfuzz_jax.repair._hardeners import Hardener
 _Carry = tuple[training.State, jax.Array, _corpus.Entry]  # With the summed loss.
 
 
-@functools.partial(jax.jit, static_argnames=("hardeners", "augment", "chunk_size"))
+@functools.partial(
+  jax.jit, static_argnames=("hardeners", "augment", "chunk_size", "optimizer")
+)
 def steps(
   state: training.State,
   batches: training.Batches,
@@ -24,6 +26,7 @@ def steps(
   hardeners: tuple[Hardener, ...],
   augment: tuple[str, ...],
   chunk_size: int,
+  optimizer: training.Optimizer | None = None,
 ) -> tuple[training.State, training.Report, _corpus.Entry]:
   """A call's S updates. It returns the new `entries` too.
 
@@ -36,6 +39,7 @@ def steps(
     hardeners: Each makes the mutants of one part, and may have a loss of its own.
     augment: The names of the augmentations.
     chunk_size: Images per device at once.
+    optimizer: As in `training.Recipe`.
   """
   call, images, labels = batches
   size = call.rows.shape[1]
@@ -71,7 +75,7 @@ def steps(
     batch = training.Batch(jnp.stack(views, 1), labels[i], call.weights[i])
     entry = [visit.entry for visit in visits]
     rate = call.rates[i]
-    state, value = training.adam_step(state, batch, rate, key, chunk_size, loss)
+    state, value = training.update(state, batch, rate, key, chunk_size, loss, optimizer)
     entries = jax.tree.map(lambda old, new: old.at[i].set(new), entries, entry)
     return state, total + value, entries
 

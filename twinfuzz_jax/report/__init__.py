@@ -9,6 +9,7 @@ from twinfuzz_jax.report._comparison import (
   comparison_records,
 )
 from twinfuzz_jax.report._gallery import Picker
+from twinfuzz_jax.report._hardening_text import warnings as hardening_warnings
 from twinfuzz_jax.report._page import render
 from twinfuzz_jax.report._pooling import pool
 from twinfuzz_jax.report._runs import Run

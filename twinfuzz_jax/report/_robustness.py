@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twinfuzz_jax.report import _plots, _text
+from twinfuzz_jax.report import _hardening_text, _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
 from twinfuzz_jax.report._text import Results
 
@@ -61,7 +61,7 @@ def _hardening(results: Results) -> Markup | None:
   return section(
     "Hardening",
     _plots.lines(series, "epochs", f"validation {_text.measure(results)}, %"),
-    note(_text.hardening(results)),
+    note(_hardening_text.summary(results)),
   )
 
 

@@ -41,6 +41,8 @@ class Run(NamedTuple):
       config |= {} if isinstance(value, dict) or value is None else {name: value}
     if "threats" not in config:  # It has no effect then, and release 0.1 lacks it.
       config.pop("level", None)
+    if config.get("optimizer") == "adam":  # Earlier releases lack it.
+      del config["optimizer"]
     data = {"dataset": results["data"]["test_sha256"]}
     budget = {name: config[name] for name in ("eps", "norm")}
     values, terms = {"": _own_values(results)}, {"": data | budget}

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from twinfuzz_jax import evaluation, store
-from twinfuzz_jax.report import _threat_text
+from twinfuzz_jax.report import _hardening_text, _threat_text
 from twinfuzz_jax.store import Results
 
 _FEW_SEEDS = 0.01  # As a share of the candidates.
@@ -154,20 +154,6 @@ def leading_model(results: Results) -> str:
   extra = ["model"] if results["subject"] != "model" else []
   names = (*extra, "hardened", "retrained", results["subject"], *results["models"])
   return next(name for name in names if name in results["models"])
-
-
-def hardening(results: Results) -> str:
-  made = results["saved_models"]["hardened"]
-  if made["chosen"] is None:
-    return "With no images to validate on, hardening kept its last weights."
-  threat = made.get("threat", "linf")
-  under = "`quick`" if threat in _threat_text.BALLS else f"a search of {threat}"
-  kept, last = made["checks"][made["chosen"]], made["checks"][-1]
-  return (
-    f"Hardening kept the weights after {kept['epochs']:.3g} of {last['epochs']:.3g} "
-    f"epochs. On the validation share they score {percent(kept['clean'])} clean and "
-    f"{percent(kept['white_box'])} white-box under {under}."
-  )
 
 
 def rounds(results: Results) -> str:
@@ -325,8 +311,12 @@ def verdict(results: Results) -> list[str]:
     lines.append(rounds(results))
   if (gain := results["gain_over_control"]) and gain["white_box"]["worst_case"]:
     lines.append(_gain(results, gain["white_box"]["worst_case"]))
-  if "hardened" in results["saved_models"].keys() - results["models"].keys():
-    lines.append(hardening(results))
+  if "hardened" in results["saved_models"]:
+    latest = results["commands"][-1][0]
+    if latest in ("run", "harden") or "hardened" not in results["models"]:
+      lines.insert(
+        0 if latest == "harden" else len(lines), _hardening_text.summary(results)
+      )
   if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
     lines.append(
       f"Saved under models/ and not yet scored: {', '.join(unscored)}. `twinfuzz "

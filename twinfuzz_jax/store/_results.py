@@ -51,6 +51,8 @@ class SavedModel(TypedDict, total=False):
   checks: list[HardeningCheck]
   chosen: int | None
   collapsed: bool
+  vanished: list[int]  # Classes that hardening all but lost.
+  min_clean: float | None
 
 
 class TransferSet(TypedDict):

@@ -5,22 +5,24 @@ from twinfuzz_jax.training._cyclegan import CycleGAN
 from twinfuzz_jax.training._cyclegan_training import CycleGANRecipe, train_cyclegan
 from twinfuzz_jax.training._examples import adversarial_examples
 from twinfuzz_jax.training._loop import Report
+from twinfuzz_jax.training._optimizers import Optimizer, is_sgd, named_optimizer
 from twinfuzz_jax.training._schedule import (
   Call,
   Recipe,
   Schedule,
   batch_size_of,
+  has_peak_rate,
   rate_of,
 )
 from twinfuzz_jax.training._steps import (
   Batch,
   State,
-  adam_step,
   first_view_loss,
   initial_state,
   mesh,
   report,
   step_keys,
+  update,
 )
 from twinfuzz_jax.training._train import (
   Batches,

@@ -2,28 +2,42 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from twinfuzz_jax import _errors, models
 from twinfuzz_jax._runtime import _devices
-from twinfuzz_jax.training import _augment
+from twinfuzz_jax.training import _augment, _optimizers
+
+_SGD_RATE = 25  # As a multiple of Adam's, whose steps do not shrink with the gradient.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-  """How to train with Adam.
+  """How to train.
 
-  The rate warms up over the first twentieth of the steps, and decays along a cosine.
+  By default the optimiser is Adam. Its rate warms up over the first twentieth of the
+  steps, and decays along a cosine.
 
   Attributes:
-    learning_rate: By default 2e-3, and 2e-4 for an imported model; in `harden`, the
-      hardener's.
+    learning_rate: The peak. By default 2e-3, and 2e-4 for an imported model; in
+      `harden`, the hardener's.
     batch_size: By default 64; in `harden`, 128.
     augment: Any of "crop" and "flip".
     chunk_size: Ignored with BatchNorm, whose batch is never split.
+    optimizer: A function from the learning rate to an optax transformation, such as
+      `optax.adamw`. Or a whole transformation, which brings its own rate and schedule.
+    schedule: Any optax schedule: the rate at each step, in place of `learning_rate`.
+
+  Example:
+    >>> import functools, optax
+    >>> sgd = functools.partial(optax.sgd, momentum=0.9)
+    >>> steps = optax.piecewise_constant_schedule(0.1, {3000: 0.1, 4500: 0.1})
+    >>> training.Recipe(optimizer=sgd, schedule=steps).epochs
+    10
   """
 
   epochs: int = 10
@@ -32,6 +46,11 @@ class Recipe:
   augment: Sequence[str] = ()
   seed: int = 0
   chunk_size: int | None = None
+  # The repr names checkpoints, so it must stay as it was without these two.
+  optimizer: _optimizers.Optimizer | None = dataclasses.field(default=None, repr=False)
+  schedule: Callable[[jax.Array], jax.typing.ArrayLike] | None = dataclasses.field(
+    default=None, repr=False
+  )
 
   def __post_init__(self) -> None:
     _errors.check_number("epochs", self.epochs, 0, whole=True)
@@ -39,10 +58,31 @@ class Recipe:
       if (value := getattr(self, name)) is not None:
         _errors.check_number(name, value, least, whole=bool(least))
     _augment.check(self.augment)
+    if self.schedule is not None and not callable(self.schedule):
+      raise _errors.InputError(
+        "`schedule=` must be a function from a step to its rate."
+      )
+    ways = (self.learning_rate, self.schedule, self._whole_optimizer or None)
+    if sum(way is not None for way in ways) > 1:
+      raise _errors.InputError(
+        "Give the rate in one way: `learning_rate=`, `schedule=`, or inside a whole "
+        "optax transformation. With the first two, pass a function of the rate as the "
+        "optimiser, such as optax.adamw."
+      )
+
+  @property
+  def _whole_optimizer(self) -> bool:
+    return self.optimizer is not None and not callable(self.optimizer)
+
+
+def has_peak_rate(recipe: Recipe) -> bool:
+  """Whether `learning_rate` sets the rate, rather than a schedule or the optimiser."""
+  return recipe.schedule is None and not recipe._whole_optimizer
 
 
 def rate_of(recipe: Recipe, classifier: models.Classifier) -> float:
   default = 2e-3 if classifier.source_format == "builtin" else 2e-4
+  default *= _SGD_RATE if _optimizers.is_sgd(recipe.optimizer) else 1
   return default if recipe.learning_rate is None else recipe.learning_rate
 
 
@@ -79,6 +119,8 @@ class Schedule:
     )
 
   def _rates(self, numbers: np.ndarray) -> np.ndarray:
+    if self.recipe.schedule:
+      return np.array([self.recipe.schedule(n) for n in numbers], np.float32)
     warm_up = np.minimum((numbers + 1) / max(self.total / 20, 1), 1)
     decay = (1 + np.cos(np.pi * numbers / self.total)) / 2
     return (self.rate * warm_up * decay).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The compiled training step: Adam on a mean loss."""
+"""The compiled training step: one update on a mean loss."""
 
 import functools
 from collections.abc import Callable
@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh
 
 from twinfuzz_jax import kernels, models
 from twinfuzz_jax._runtime import _chunks, _devices
-from twinfuzz_jax.training import _augment, _loop, _schedule
-
-_ADAM = optax.scale_by_adam()
+from twinfuzz_jax.training import _augment, _loop, _optimizers, _schedule
 
 Arrays = dict[str, jax.Array]
 Gradient = tuple[jax.Array, Arrays]  # A loss, and its gradient.
@@ -22,7 +19,7 @@ Loss = Callable[[jax.Array, jax.Array], jax.Array]  # ([B, V, K], [B]) -> [B]
 
 class State(NamedTuple):
   classifier: models.Classifier
-  optimizer: optax.ScaleByAdamState
+  optimizer: _optimizers.State
 
   @property
   def done(self) -> int:
@@ -36,8 +33,10 @@ class Batch(NamedTuple):
   weights: jax.Array  # [B]: each row's share of the loss, zero for padding.
 
 
-def initial_state(classifier: models.Classifier) -> State:
-  return State(classifier, jax.jit(_ADAM.init)(classifier.params))
+def initial_state(
+  classifier: models.Classifier, optimizer: _optimizers.Optimizer | None = None
+) -> State:
+  return State(classifier, _optimizers.init(optimizer, classifier.params))
 
 
 def first_view_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -125,15 +124,16 @@ def _split_gradient(
   )(classifier, rows, keys)
 
 
-def adam_step(
+def update(
   state: State,
   batch: Batch,
   learning_rate: jax.Array,
   key: jax.Array,
   chunk_size: int,
   loss: Loss = first_view_loss,
+  optimizer: _optimizers.Optimizer | None = None,
 ) -> tuple[State, jax.Array]:
-  """One step of Adam, and the batch's loss."""
+  """One step of the optimiser, and the batch's loss."""
   classifier = state.classifier
   inputs = (
     loss,
@@ -147,9 +147,10 @@ def adam_step(
     classifier = classifier.replace(state=statistics)
   else:
     value, gradient = _split_gradient(*inputs, chunk_size)
-  updates, optimizer = _ADAM.update(gradient, state.optimizer)
-  params = optax.tree.add_scale(classifier.params, -learning_rate, updates)
-  return State(classifier.replace(params=params), optimizer), value
+  params, moments = _optimizers.update(
+    optimizer, state.optimizer, classifier.params, gradient, learning_rate, value
+  )
+  return State(classifier.replace(params=params), moments), value
 
 
 def step_keys(call: _schedule.Call, i: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -166,7 +167,7 @@ def report(state: State, call: _schedule.Call, summed_loss: jax.Array) -> _loop.
 
 
 # The state is not donated: its weights are the last good ones if this call diverges.
-@functools.partial(jax.jit, static_argnames=("augment", "chunk_size"))
+@functools.partial(jax.jit, static_argnames=("augment", "chunk_size", "optimizer"))
 def steps(
   state: State,
   call: _schedule.Call,
@@ -175,6 +176,7 @@ def steps(
   *,
   augment: tuple[str, ...],
   chunk_size: int,
+  optimizer: _optimizers.Optimizer | None = None,
 ) -> tuple[State, _loop.Report]:
   """A call's updates, on a stack of batches."""
 
@@ -182,7 +184,9 @@ def steps(
     keys, key = step_keys(call, i)
     views = jax.vmap(functools.partial(_augment.augment, augment))(keys, images[i])
     batch = Batch(views[:, None], labels[i], call.weights[i])
-    state, loss = adam_step(carry[0], batch, call.rates[i], key, chunk_size)
+    state, loss = update(
+      carry[0], batch, call.rates[i], key, chunk_size, optimizer=optimizer
+    )
     return state, carry[1] + loss
 
   state, loss = jax.lax.fori_loop(0, call.taken, one, (state, jnp.zeros(())))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -72,10 +73,11 @@ def run_schedule(
   good = latest = state.classifier
 
   def diverged(done: int) -> DivergedError:
+    cause = f"value of {rate_name} ({schedule.rate:g})"
     return DivergedError(
       f"The loss or the weights stopped being finite in epoch "
-      f"{done // schedule.per_epoch + 1}. The likely cause is too high a value of "
-      f"{rate_name} ({schedule.rate:g}).",
+      f"{done // schedule.per_epoch + 1}. The likely cause is too high a "
+      f"{cause if _schedule.has_peak_rate(schedule.recipe) else 'learning rate'}.",
       on_default_device(good),
     )
 
@@ -124,6 +126,7 @@ def training_states(
       batches.labels,
       augment=tuple(recipe.augment),
       chunk_size=schedule.chunk_size,
+      optimizer=recipe.optimizer,
     )
 
   return run_schedule(step, state, splits, schedule)
@@ -132,7 +135,13 @@ def training_states(
 def checkpoint_inputs(splits: Sequence[data.Split], recipe: Recipe) -> list[str]:
   """Tells apart two trainings from one start. The chunk size may change on resuming."""
   settings = dataclasses.replace(recipe, augment=tuple(recipe.augment), chunk_size=None)
-  return [repr(settings), *(split.fingerprint() for split in splits)]
+  # A function's address differs from one process to the next.
+  functions = [
+    re.sub(r" at 0x\w+", "", repr(each))
+    for each in (recipe.optimizer, recipe.schedule)
+    if each is not None
+  ]
+  return [repr(settings), *(split.fingerprint() for split in splits), *functions]
 
 
 def train(
@@ -155,7 +164,7 @@ def train(
   identity = ("training", classifier, count, recipe.epochs, recipe.seed)
   inputs = functools.partial(checkpoint_inputs, splits, recipe)
   with _resume.loop(*identity, inputs=inputs) as slot:
-    state = slot.restore(_steps.initial_state(classifier))
+    state = slot.restore(_steps.initial_state(classifier, recipe.optimizer))
     for state in training_states(state, splits, recipe):  # noqa: B020
       slot.offer(state, milestone=ends_epoch(state, count, recipe))
   return on_default_device(state.classifier)

@@ -14,7 +14,7 @@ Key = dict[str, Any]
 
 _IN_EVERY_KEY = where(lambda flag: flag.in_key is not InKey.WHERE_READ)
 _SHAPING = where(lambda flag: flag.in_key is InKey.SHAPING)
-_OMITTED_IF_UNSET = where(lambda flag: flag.omit_unset)
+_OMITTED_IF_UNSET = (*where(lambda flag: flag.omit_unset), "clean_floor")
 # These can change on disk, so they are checked even when they are not given again.
 _FILES = ("dataset", "test_dataset", "model", "vulnerable")
 
@@ -46,6 +46,10 @@ class Keys:
         return prints.plugin(methods.hardener_name)
       case "fuzzer" | "method" | "black_box":
         return prints.plugin(value or "")
+      case "optimizer":  # None for plain Adam.
+        keywords = methods.settings.optimizer_args
+        typed = f" {json.dumps(keywords, sort_keys=True)}" if keywords else ""
+        return methods.optimizer and prints.plugin(value) + typed
       case "fuzzer_args":
         return prints.keywords(value)
       case "seed_attack":

@@ -138,6 +138,11 @@ class Methods:
     found = list(self.threats_by_name.values())
     return next(filter(threats.is_ball, found), found[0])
 
+  @_once
+  def optimizer(self) -> training.Optimizer | None:
+    s = self.settings
+    return training.named_optimizer(s.optimizer, s.optimizer_args)
+
   def recipe(self, epochs: int) -> training.Recipe:
     s = self.settings
     return training.Recipe(
@@ -147,6 +152,7 @@ class Methods:
       augment=s.augment,
       seed=s.seed,
       chunk_size=s.chunk_size,
+      optimizer=self.optimizer,
     )
 
   @_once

@@ -170,8 +170,14 @@ class Settings(Values):
   retrain_epochs = Flag[int](5, v.whole(1), _RETRAINING,
     "Epochs of retraining.", everyday=True)
   learning_rate = Flag[float | None](None, v.number(0), _TRAINING,
-    "Adam's peak rate. Default: 2e-3 for built-in architectures, 2e-4 for imports.",
-    computed=True)
+    "The peak rate. Default: 2e-3 for built-in architectures, 2e-4 for imports, and 25 "
+    "times as much under sgd.", computed=True)
+  optimizer = Flag[str]("adam", str, _TRAINING,
+    "adam, adamw, sgd, or a module:factory from the rate to any optax transformation.",
+    omit_unset=True, names_contents=True)
+  optimizer_args = Flag[dict[str, Any]]({}, v.keywords, _TRAINING,
+    "JSON keywords for the optimiser, such as momentum and weight_decay.",
+    follows=("optimizer",), part_of="optimizer")
   train_batch_size = Flag[int | None](None, v.whole(1), _TRAINING,
     "Images per training step. Default: 64, and 128 in hardening.")
   adversarial_fraction = Flag[float](0.2, v.number(0, 1), _TRAINING,
@@ -184,10 +190,13 @@ class Settings(Values):
     "Skip hardening.", everyday=True)
   harden_epochs = Flag[int](35, v.whole(1), _HARDENING,
     "Epochs of hardening. Unless it is given, a costly model gets fewer under built-in "
-    "threats.", everyday=True, computed=True)
+    "threats.", everyday=True, follows=("harden_minutes",), computed=True)
+  harden_minutes = Flag[float | None](None, v.number(0), _HARDENING,
+    "Choose the --harden_epochs that fit in so long on this machine, and record them.",
+    everyday=True, follows=("harden_epochs",))
   harden_learning_rate = Flag[float | None](None, v.number(0), _HARDENING,
     "Default: --learning_rate if given; else the hardener's own, lower for long "
-    "training and for imports.", computed=True)
+    "training and for imports, most of all on a short schedule.", computed=True)
   hardener = Flag[str]("corpus", str, _HARDENING,
     "corpus, augment, the baselines pgd, fast_fgsm and trades, or module:factory. "
     "Unless it is given, several built-in threats take augment.",
@@ -237,8 +246,9 @@ class Settings(Values):
     "Images to attack, in a score and in each of hardening's checks. Default: 1000, or "
     "fewer for a costly model or suite.", everyday=True, local_to=("evaluate",),
     computed=True)
-  min_clean = Flag[float | None](None, v.number(0, 1), _SCORING,
-    _FLOOR.format("clean accuracy"), local_to=("evaluate",))
+  min_clean = Flag[float | None](None, v.number(0, 1), (*_SCORING, "harden"),
+    _FLOOR.format("clean accuracy") + " Hardening keeps a checkpoint that meets it.",
+    local_to=("evaluate",))
   min_transfer = Flag[float | None](None, v.number(0, 1), _SCORING,
     _FLOOR.format("transfer accuracy under any attack"), local_to=("evaluate",))
   min_white_box = Flag[float | None](None, v.number(0, 1), _SCORING,

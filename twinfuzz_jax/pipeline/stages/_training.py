@@ -8,7 +8,7 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, data, store, training
 from twinfuzz_jax.pipeline.engine import RESISTANT, VULNERABLE, Job, Key, Stage
 
-RECIPE = ("learning_rate", "train_batch_size", "augment")
+RECIPE = ("learning_rate", "train_batch_size", "augment", "optimizer")
 EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 
 

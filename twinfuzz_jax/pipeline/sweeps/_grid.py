@@ -57,6 +57,10 @@ def _parsed(table: Flags, parse: Parse, folder: pathlib.Path) -> tuple[Flags, Fl
       raise _errors.unknown(
         "flag of a cell", name, [n for n in settings.FLAGS if n not in _OF_THE_SWEEP]
       )
+    if name == "harden_minutes":
+      raise _errors.InputError(
+        "A sweep needs harden_epochs: harden_minutes would train each seed differently."
+      )
     text = settings.show({inner: value} if dot else value)
     if name == "flagfile":
       filed = parse([f"--flagfile={folder / text}"])

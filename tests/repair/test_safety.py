@@ -1,0 +1,130 @@
+"""Hardening never hands back a worse model in silence."""
+
+import numpy as np
+import pytest
+from commands import SMALL, results, twinfuzz
+
+from twinfuzz_jax import data, kernels, models, repair, training
+from twinfuzz_jax.repair import _checks, _pace
+from twinfuzz_jax.report import _hardening_text
+
+
+def check(clean, white_box, epochs=1):
+  return repair.Check(epochs, 0, clean, white_box)
+
+
+@pytest.mark.parametrize(
+  ("start", "best", "floor", "wins"),
+  [
+    ((0.9, 0.0), (0.35, 0.01), 0, True),  # It lost much and gained nothing.
+    ((0.9, 0.0), (0.89, 0.01), 0, False),
+    ((0.9, 0.0), (0.6, 0.3), 0, False),
+    ((0.9, 0.0), (0.6, 0.3), 0.8, True),
+    ((0.7, 0.0), (0.6, 0.3), 0.8, False),  # Neither meets the floor.
+    ((0.8, 0.6), (0.85, 0.5), 0, True),
+    ((0.9, 0.0), (0.1, 0.1), 0, True),  # A constant answer withstands every attack.
+    ((0.1, 0.1), (0.5, 0.0), 0, False),
+  ],
+)
+def test_when_the_starting_weights_win(start, best, floor, wins):
+  assert _checks.start_wins(check(*start), check(*best), 0.1, floor) == wins
+
+
+def test_the_floor_bounds_the_choice():
+  checks = [check(0.85, 0.2), check(0.81, 0.4), check(0.7, 0.6)]
+  chosen = [_checks.chosen(checks, 0.1, floor) for floor in (0, 0.8, 0.85, 0.9)]
+  assert chosen == [2, 1, 0, 2]
+
+
+def test_a_class_that_is_never_predicted_has_vanished(twins, sample):
+  model, (*_, last) = (
+    twins[1],
+    (n for n, a in twins[1].params.items() if a.shape == (10,)),
+  )
+  bias = np.array(model.params[last])
+  bias[[1, 8]] = -1e3
+  blind = model.replace(params=model.params | {last: bias})
+  assert repair.vanished_classes(model, blind, sample.test) == [1, 8]
+  assert repair.vanished_classes(blind, model, sample.test) == []
+
+
+@pytest.mark.parametrize(
+  ("after", "vanished", "advice", "warning"),
+  [
+    ((0.8, 0.5), [], "Ship models/hardened", None),
+    ((0.5, 0.1), [], "Ship your own model, unless", "40.0 points of clean accuracy"),
+    ((0.8, 0.5), [1], "Ship your own model, unless", "any more: dog."),
+    ((0.9, 0.01), [], "no clear gain", None),
+  ],
+)
+def test_the_headline_says_which_model_to_ship(after, vanished, advice, warning):
+  checks = [check(0.9, 0, 0)._asdict(), check(*after)._asdict()]
+  made = {"checks": checks, "chosen": 1, "collapsed": False, "start": "model"}
+  made["vanished"], names = vanished, ["cat", "dog"]
+  found = {"saved_models": {"hardened": made}, "data": {"class_names": names}}
+  line = _hardening_text.summary(found)
+  assert f"from 90.0% to {after[0]:.1%}" in line
+  assert f"from 0.0% to {after[1]:.1%}" in line
+  assert advice in line
+  warnings = _hardening_text.warnings(made, names)
+  assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+def test_a_ruinous_rate_gives_back_the_starting_weights(twins, tmp_path):
+  models.save(twins[1], tmp_path / "m")
+  flags = (*SMALL, f"--model={tmp_path}/m", f"--workdir={tmp_path}/w")
+  flags += ("--harden_epochs=1", "--harden_learning_rate=3", "--min_clean=0.5")
+  printed = twinfuzz("harden", *flags)
+  assert "ship your own model" in " ".join(printed.out.split())
+  assert "No checkpoint improved on the starting weights" in printed.err
+  kept = models.load(tmp_path / "w/models/hardened")
+  for name, array in twins[1].params.items():
+    np.testing.assert_array_equal(kept.params[name], array)
+  error = twinfuzz("harden", *flags, "--min_clean=0.6", code=2).err
+  assert "is 0.6 but was 0.5" in error
+
+
+def test_the_epochs_that_fit(monkeypatch, twins, sample):
+  budget, train = kernels.Budget(0.1), sample.train[:1000]
+  inputs = (twins[1], train, budget, repair.corpus(budget), training.Recipe())
+  monkeypatch.setattr(_pace, "_seconds_a_visit", lambda *_: 0.01)
+  assert repair.epochs_within(65, *inputs, check_size=0) == 6
+  assert repair.epochs_within(9, *inputs, check_size=0) == 0
+  assert repair.epochs_within(65, *inputs, check_size=100) == 1
+
+
+@pytest.mark.slow
+def test_minutes_become_epochs_that_repeat(twins, tmp_path, monkeypatch):
+  models.save(twins[1], tmp_path / "m")
+  flags = (*SMALL, f"--model={tmp_path}/m", "--optimizer=sgd", "--attack_size=20")
+  first, again = tmp_path / "first", tmp_path / "again"
+  error = twinfuzz("harden", *flags, f"--workdir={first}", "--harden_minutes=0", code=2)
+  assert "Not even one epoch" in error.err
+  monkeypatch.setattr(repair, "epochs_within", lambda *_: 2)
+  twinfuzz("harden", *flags, f"--workdir={first}", "--harden_minutes=1")
+  monkeypatch.setattr(repair, "epochs_within", lambda *_: 3)
+  twinfuzz("harden", *flags, f"--workdir={first}", "--harden_minutes=1")
+  twinfuzz("harden", f"--flagfile={first}/flags.cfg", f"--workdir={again}")
+  found = results(first)
+  assert found["config"]["harden_epochs"] == 2
+  assert ["--harden_epochs=2" in each for each in found["commands"]] == [True]
+  ours, theirs = (np.load(w / "models/hardened/weights.npz") for w in (first, again))
+  assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
+  for change, words in (
+    ("--harden_minutes=2", "--harden_epochs is 3 but was 2"),
+    ("--optimizer=adam", "--optimizer is unset but was sgd"),
+    ('--optimizer_args={"momentum": 0}', "but was sgd"),
+    ('--optimizer_args={"momentun": 0}', "momentum"),
+  ):
+    assert words in twinfuzz("harden", f"--workdir={first}", change, code=2).err
+
+
+def test_an_imports_rate_falls_with_a_short_schedule():
+  images = data.from_arrays(np.zeros((2, 28, 28, 1), "f"), np.arange(2))
+  model = models.wrap(lambda x: x.reshape(len(x), -1)[:, :2], images.image_shape)
+  budget, recipe = kernels.Budget(0.1), training.Recipe(epochs=1)
+  rates = [
+    repair.with_defaults(recipe, repair.corpus(budget), model, 128 * steps, budget)
+    for steps in (24, 160, 1000, 4000)
+  ]
+  assert [each.learning_rate for each in rates] == [3e-4, 2e-3, 4e-3, 2e-3]
