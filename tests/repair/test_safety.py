@@ -90,7 +90,8 @@ def test_the_epochs_that_fit(monkeypatch, twins, sample):
   monkeypatch.setattr(_pace, "_seconds_a_visit", lambda *_: 0.01)
   assert repair.epochs_within(65, *inputs, check_size=0) == 6
   assert repair.epochs_within(9, *inputs, check_size=0) == 0
-  assert repair.epochs_within(65, *inputs, check_size=100) == 1
+  # An epoch takes 10 s and a check 7.5, and there is one more check than epochs.
+  assert repair.epochs_within(65, *inputs, check_size=100) == 3
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def announce(job: Job) -> None:
   passes = [_passes(job, stage) for stage in left]
   known = sum(filter(None, passes))
   model = job.inputs.outsider or job.inputs.model
-  if known * model.multiply_adds < _LONG:
+  if known * model.multiply_adds <= _LONG:
     return
   pace, limit = (
     _seconds_a_pass(model, job.settings.chunk_size),

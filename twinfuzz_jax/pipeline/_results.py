@@ -156,8 +156,7 @@ def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
   if "fuzz" in done:
     found += [f"In fuzzing: {text}" for text in job.result("fuzz").get("warnings", ())]
   if HARDENED in done:
-    names = list(job.inputs.class_names)
-    found += report.hardening_warnings(job.result(HARDENED), names)
+    found += report.hardening_warnings(job.result(HARDENED), job.inputs.class_names)
   return list(dict.fromkeys(map(as_flags, found)))
 
 

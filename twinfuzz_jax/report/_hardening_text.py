@@ -1,5 +1,7 @@
 """What hardening gained and lost, and which model to ship, in words."""
 
+from collections.abc import Sequence
+
 from twinfuzz_jax import store
 from twinfuzz_jax.report import _threat_text
 
@@ -27,7 +29,7 @@ def _original(made: store.SavedModel) -> str:
   return "your own model" if made["start"] == "model" else f"models/{made['start']}"
 
 
-def _costs(made: store.SavedModel, class_names: list[str]) -> list[str]:
+def _costs(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
   """What makes the hardened model a doubtful trade."""
   if not (pair := _before_and_after(made)):
     return []
@@ -55,7 +57,7 @@ def _costs(made: store.SavedModel, class_names: list[str]) -> list[str]:
   return found
 
 
-def warnings(made: store.SavedModel, class_names: list[str]) -> list[str]:
+def warnings(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
   found = _costs(made, class_names)
   if made["collapsed"]:
     found.append(

@@ -16,6 +16,7 @@ from twinfuzz_jax.store._results import (
   Fall,
   Fuzzing,
   Gain,
+  HardeningCheck,
   ModelScores,
   Ranking,
   Results,

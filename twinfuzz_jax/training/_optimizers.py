@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from twinfuzz_jax import _errors, _plugins
 
 Arrays = dict[str, jax.Array]
 Factory = Callable[..., optax.GradientTransformation]  # From the rate.
-Optimizer = optax.GradientTransformation | Factory
+Optimizer: TypeAlias = optax.GradientTransformation | Factory
 
 _ADAM = optax.scale_by_adam()
 
@@ -22,11 +22,11 @@ _ADAM = optax.scale_by_adam()
 class Counted(NamedTuple):
   """The state of any optimiser but the default, which counts its own steps."""
 
-  count: jax.Array
+  count: jax.Array  # type: ignore[assignment]
   inner: optax.OptState
 
 
-State = optax.ScaleByAdamState | Counted
+State: TypeAlias = optax.ScaleByAdamState | Counted
 
 
 def _kernels(params: Arrays) -> dict[str, bool]:
@@ -69,7 +69,7 @@ def _sgd(
   )
 
 
-_REGISTRY = _plugins.Registry(
+_REGISTRY = _plugins.Registry[optax.GradientTransformation](
   "optimizer",
   optax.GradientTransformation,
   {"adam": _adam, "adamw": _adamw, "sgd": _sgd},
@@ -111,7 +111,7 @@ def _at_rate(optimizer: Optimizer, rate: Any) -> optax.GradientTransformationExt
 
 
 def _is_key(leaf: Any) -> bool:
-  return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+  return jnp.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key)
 
 
 def _storable(state: optax.OptState) -> optax.OptState:
@@ -122,7 +122,7 @@ def _storable(state: optax.OptState) -> optax.OptState:
   )
 
 
-def _with_keys(stored: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:
+def _with_keys(stored: jax.Array, first: jax.Array) -> jax.Array:
   if not _is_key(first):
     return stored
   return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(first))
@@ -150,7 +150,7 @@ def update(
     return optax.tree.add_scale(params, -rate, updates), state
   assert isinstance(state, Counted)
   made = _at_rate(optimizer, rate)
-  inner = jax.tree.map(_with_keys, state.inner, jax.eval_shape(made.init, params))
+  inner = jax.tree.map(_with_keys, state.inner, made.init(params))
   updates, inner = made.update(gradient, inner, params, value=loss)
   return optax.apply_updates(params, updates), Counted(
     state.count + 1, _storable(inner)
