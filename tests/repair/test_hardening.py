@@ -114,7 +114,10 @@ def test_hardening_withstands_a_fresh_attack(twins, sample):
   )
   again = evaluation.evaluate(made.classifier, validation, BUDGET).white_box.value
   assert again == made.checks[made.chosen].white_box
-  assert again >= max(check.white_box for check in made.checks) - 0.02
+  assert (
+    again
+    >= max(check.white_box for check in made.checks) - 0.5 / len(validation) ** 0.5
+  )
   assert not made.collapsed
 
 

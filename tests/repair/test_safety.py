@@ -36,6 +36,12 @@ def test_the_floor_bounds_the_choice():
   assert chosen == [2, 1, 0, 2]
 
 
+def test_a_few_images_cannot_favour_an_early_checkpoint(sample):
+  checks = [check(0.83, 46 / 84), check(0.88, 44 / 84)]
+  ties = [_checks.tie_on(sample.test[:size]) for size in (84, 1000)]
+  assert [_checks.chosen(checks, 0.1, tie=tie) for tie in ties] == [1, 0]
+
+
 def test_a_class_that_is_never_predicted_has_vanished(twins, sample):
   model, (*_, last) = (
     twins[1],

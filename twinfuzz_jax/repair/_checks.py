@@ -1,5 +1,6 @@
 """Hardening's scores on the validation share, and the checkpoint that they choose."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from twinfuzz_jax import data, evaluation, models, training
 from twinfuzz_jax.repair import _hardeners
 
 MOST = 8  # And at most one an epoch: on a large model each takes minutes.
-TIE = 0.02  # Scores this close count as equal, since validation is a small sample.
+TIE = 0.02  # Scores this close always count as equal.
 _SMALL_MODEL = 2e7  # Multiply-adds.
 _FEWEST_OF_A_CLASS = 5
 
@@ -62,22 +63,31 @@ def chance_on(validation: data.Split) -> float:
   return np.bincount(validation.require_labels()).max() / len(validation)
 
 
+def tie_on(validation: data.Split) -> float:
+  """On few images, scores within one standard error count as equal."""
+  return max(TIE, 0.5 / math.sqrt(len(validation)))
+
+
 def _merit(check: Check, chance: float, min_clean: float) -> float:
   """Meeting the floor counts most, then doing better than chance, then robustness."""
   is_learning = check.clean > chance + TIE
   return 4 * (check.clean >= min_clean) + is_learning + check.white_box
 
 
-def chosen(checks: Sequence[Check], chance: float, min_clean: float = 0) -> int:
+def chosen(
+  checks: Sequence[Check], chance: float, min_clean: float = 0, tie: float = TIE
+) -> int:
   """The last of the best checks."""
   merit = np.array([_merit(check, chance, min_clean) for check in checks])
-  return int(np.flatnonzero(merit >= merit.max() - TIE)[-1])
+  return int(np.flatnonzero(merit >= merit.max() - tie)[-1])
 
 
-def start_wins(start: Check, best: Check, chance: float, min_clean: float = 0) -> bool:
+def start_wins(
+  start: Check, best: Check, chance: float, min_clean: float = 0, tie: float = TIE
+) -> bool:
   """Whether training lost robustness, or lost accuracy and gained nothing."""
   gain = _merit(best, chance, min_clean) - _merit(start, chance, min_clean)
-  return gain < -TIE or (gain <= TIE and best.clean < start.clean - TIE)
+  return gain < -tie or (gain <= tie and best.clean < start.clean - tie)
 
 
 def collapsed(checks: Sequence[Check], chance: float) -> bool:

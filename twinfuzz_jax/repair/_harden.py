@@ -131,7 +131,10 @@ def states(
       when = (state.done, state.done / schedule.per_epoch)
       checks[due] = _check(live, checked, parts, recipe, when, began)
       so_far, chance = _checks.completed(checks), _checks.chance_on(checked)
-      if _checks.chosen(so_far, chance, min_clean) == len(so_far) - 1:
+      if (
+        _checks.chosen(so_far, chance, min_clean, _checks.tie_on(checked))
+        == len(so_far) - 1
+      ):
         best = live
     yield Progress(state, corpus, best, checks, start)
 
@@ -146,9 +149,10 @@ def _result(
   if not (checks := _checks.completed(progress.checks)):
     return Hardened(best, [], None, False)
   (start,), chance = _checks.completed(progress.start), _checks.chance_on(checked)
-  chosen = _checks.chosen(checks, chance, min_clean)
+  tie = _checks.tie_on(checked)
+  chosen = _checks.chosen(checks, chance, min_clean, tie)
   collapsed = _checks.collapsed(checks, chance)
-  if _checks.start_wins(start, checks[chosen], chance, min_clean):
+  if _checks.start_wins(start, checks[chosen], chance, min_clean, tie):
     return Hardened(classifier, [start, *checks], 0, collapsed)
   return Hardened(best, [start, *checks], chosen + 1, collapsed)
 
