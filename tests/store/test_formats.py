@@ -9,6 +9,7 @@ import pytest
 from commands import results, snapshot, twinfuzz
 
 from twinfuzz_jax import data, models, store
+from twinfuzz_jax.pipeline import commands
 
 ARCHIVE = pathlib.Path(__file__).parents[1] / "format1/workdirs.tar.xz"
 slow = pytest.mark.slow
@@ -60,6 +61,15 @@ def test_a_half_finished_one_goes_on_from_its_checkpoint(
   ours, theirs = (np.load(stored / each / file) for each in (stopped, "finished"))
   for name in theirs:  # Another processor rounds differently.
     assert np.isclose(ours[name], theirs[name], atol=0.02).mean() > 0.9, name
+
+
+def test_a_half_finished_stage_keeps_that_releases_computed_defaults(stored):
+  workdir = stored / "fuzzing"
+  manifest = json.loads((workdir / "stages.json").read_text())
+  del manifest["flags"]["num_cases"], manifest["flags"]["batch_size"]
+  (workdir / "stages.json").write_text(json.dumps(manifest))
+  key = commands.plan("fuzz", {}, workdir).job.planned["fuzz"].key
+  assert (key["num_cases"], key["batch_size"], key["max_mutations"]) == (40, 64, 8000)
 
 
 @pytest.mark.parametrize(

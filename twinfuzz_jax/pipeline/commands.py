@@ -23,6 +23,7 @@ from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import (
   _baseline,
   _estimate,
+  _first_release,
   _gate,
   _inherit,
   _plan,
@@ -106,6 +107,9 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
     workdir.begun.clear()
   recorded = {} if command in SCORING else engine.recorded_defaults(workdir)
   job = Job(command, settings, inputs, workdir, source, recorded)
+  if command not in SCORING and (earlier := _first_release.unfinished_defaults(job)):
+    recorded = {**earlier, **recorded}
+    job = Job(command, settings, inputs, workdir, source, recorded)
   hardens = command == "harden" or (command == "run" and settings.harden)
   if hardens and settings.harden_minutes is not None:
     # From here on, it is as if the user had typed the epochs too.

@@ -103,6 +103,15 @@ class Job:
   def path(self, output: str) -> pathlib.Path:
     return self.workdir.path / output
 
+  def attempts(self, stage: str) -> pathlib.Path:
+    """The folder of a stage's checkpoints, under any key."""
+    return self.path(store.UNFINISHED) / _fingerprints.hashed(stage)["sha256"]
+
+  def left_by_first_release(self, stage: str) -> bool:
+    """Whether release 0.1 stopped in this stage, and so left no key of it."""
+    is_known = stage in self.finished or stage in self.workdir.begun
+    return self.workdir.first_release and not is_known and self.attempts(stage).exists()
+
   def result(self, stage: str) -> Any:
     """What a finished stage returned. Its reader knows the type."""
     return self.workdir.stages[stage].result

@@ -59,7 +59,7 @@ def run_stage(job: Job, stage: Stage) -> None:
   after = [name for name in stage.after if name in workdir.stages]
   # A checkpoint serves only the same stage, with the same key and the same inputs.
   identity = hashed([stage.key, [workdir.stages[name].digests for name in after]])
-  attempts = job.path(store.UNFINISHED) / hashed(stage.name)["sha256"]
+  attempts = job.attempts(stage.name)
   view = job.as_seen_by(stage, attempts / identity["sha256"])
   curves = _curves.written_to(job.path(_curves.FOLDER) / stage.name)
   with (

@@ -3,7 +3,7 @@
 import functools
 
 from twinfuzz_jax import repair, store
-from twinfuzz_jax.pipeline.engine import HARDENED, Job, Key, hashed
+from twinfuzz_jax.pipeline.engine import HARDENED, Job, Key
 from twinfuzz_jax.pipeline.stages import _training
 
 _FLAGS = (
@@ -27,18 +27,14 @@ def checked_images(job: Job) -> int:
   return min(_check_size(job), len(job.inputs.validation))
 
 
-def _clean_floor(job: Job) -> float | None:
-  """--min_clean, unless an earlier release began this stage and did not apply it."""
-  floor, key = job.settings.min_clean, _earlier_key(job)
-  # Release 0.1 left no key of an unfinished stage, only its folder.
-  attempts = job.path(store.UNFINISHED) / hashed(HARDENED)["sha256"]
-  has_begun = key or (job.workdir.first_release and attempts.exists())
-  was_ignored = "clean_floor" not in key and job.source.flags.get("min_clean") == floor
-  return None if has_begun and was_ignored else floor
+def _begun_by_first_release(job: Job) -> bool:
+  """That release's key has no check size, and it ignored --min_clean."""
+  key = _earlier_key(job)
+  return "check_size" not in key if key else job.left_by_first_release(HARDENED)
 
 
 def _harden(
-  job: Job, start: str, check_size: int, clean_floor: float = 0.0
+  job: Job, start: str, check_size: int, clean_floor: float
 ) -> store.SavedModel:
   methods, split = job.methods, job.inputs.split
   made = repair.harden(
@@ -69,10 +65,13 @@ def _harden(
 
 def add_hardening(job: Job) -> None:
   start, recipe = _training.add_start(job), job.methods.hardening_recipe
-  own = {"start": start, "check_size": _check_size(job)}
-  if floor := _clean_floor(job):
-    own["clean_floor"] = floor
-  key = job.keys.of(*_FLAGS, train_batch_size=recipe.batch_size, **own)
-  run = functools.partial(_harden, **own)  # type: ignore[arg-type]
+  size, floor = _check_size(job), job.settings.min_clean
+  is_old = _begun_by_first_release(job)
+  if is_old and job.source.flags.get("min_clean") == floor:
+    floor = None
+  key = job.keys.of(*_FLAGS, train_batch_size=recipe.batch_size, start=start)
+  key |= {} if is_old else {"check_size": size}  # Another key would lose checkpoints.
+  key |= {"clean_floor": floor} if floor else {}
+  run = functools.partial(_harden, start=start, check_size=size, clean_floor=floor or 0)
   # --learning_rate acts only as the default of --harden_learning_rate.
   _training.add_model(job, HARDENED, key, run, [start], covered=["learning_rate"])
