@@ -241,7 +241,8 @@ def test_no_deephunter_lineage_has_two_affine_steps(twins, sample):
   is_affine = np.isin(cases.scores["threat"], _transformations.AFFINE)
   assert 0 < is_affine.sum() < len(cases)
   assert cases.scores["affine_steps"][is_affine].all()
-  gaps = abs(cases.scores["gap"]).reshape(len(cases), -1)
+  # The limits are for the other steps: an affine one spreads a few changed pixels.
+  gaps = abs(cases.scores["gap"]).reshape(len(cases), -1)[~is_affine]
   assert ((gaps.max(1) < 0.2) | ((gaps > 0.5 / 255).mean(1) < 0.02)).all()
   assert stats.queued > 500
   assert stats.max_distance > 0.5

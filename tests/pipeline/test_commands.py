@@ -121,17 +121,18 @@ def test_the_report_is_self_contained_and_its_command_repeats_the_run(
 ):
   page = (finished[0] / "report.html").read_text()
   sources = [a.get("src") or a.get("href") for _, a in elements(page)]
-  assert len(list(filter(None, sources))) == 36
+  # 18 finds and 18 mild faults, each beside its origin, and 16 wrong when clean.
+  assert len(list(filter(None, sources))) == 88
   assert all(source.startswith("data:image/png") for source in filter(None, sources))
   titles = [
     "verdict",
     "Scores",
     "against eps",
     "each attack broke",
-    "worst classes",
+    "suffer most",
     "Finds<",
     "over time",
-    "confused",
+    "get confused",
     "each filter",
     "Repeat",
   ]

@@ -38,7 +38,7 @@ def test_the_floor_bounds_the_choice():
 
 def test_a_few_images_cannot_favour_an_early_checkpoint(sample):
   checks = [check(0.83, 46 / 84), check(0.88, 44 / 84)]
-  ties = [_checks.tie_on(sample.test[:size]) for size in (84, 1000)]
+  ties = [_checks.tie_on(sample.train[:size]) for size in (84, 1000)]
   assert [_checks.chosen(checks, 0.1, tie=tie) for tie in ties] == [1, 0]
 
 
@@ -68,11 +68,11 @@ def test_the_headline_says_which_model_to_ship(after, vanished, advice, warning)
   made = {"checks": checks, "chosen": 1, "collapsed": False, "start": "model"}
   made["vanished"], names = vanished, ["cat", "dog"]
   found = {"saved_models": {"hardened": made}, "data": {"class_names": names}}
-  line = _hardening_text.summary(found)
+  line = _hardening_text.summary(found, "accuracy")
   assert f"from 90.0% to {after[0]:.1%}" in line
   assert f"from 0.0% to {after[1]:.1%}" in line
   assert advice in line
-  warnings = _hardening_text.warnings(made, names)
+  warnings = _hardening_text.warnings(made, names, "accuracy")
   assert [warning in each for each in warnings] == ([True] if warning else [])
 
 

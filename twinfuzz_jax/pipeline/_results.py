@@ -156,7 +156,9 @@ def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
   if "fuzz" in done:
     found += [f"In fuzzing: {text}" for text in job.result("fuzz").get("warnings", ())]
   if HARDENED in done:
-    found += report.hardening_warnings(job.result(HARDENED), job.inputs.class_names)
+    measure = "accuracy" if job.inputs.labelled else "consistency"
+    made, names = job.result(HARDENED), job.inputs.class_names
+    found += report.hardening_warnings(made, names, measure)
   return list(dict.fromkeys(map(as_flags, found)))
 
 

@@ -29,7 +29,9 @@ def _original(made: store.SavedModel) -> str:
   return "your own model" if made["start"] == "model" else f"models/{made['start']}"
 
 
-def _costs(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
+def _costs(
+  made: store.SavedModel, class_names: Sequence[str], measure: str
+) -> list[str]:
   """What makes the hardened model a doubtful trade."""
   if not (pair := _before_and_after(made)):
     return []
@@ -40,8 +42,8 @@ def _costs(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
   )
   if lost > max(gained, _NOTABLE):
     found.append(
-      f"Hardening lost more than it gained: {100 * lost:.1f} points of clean accuracy, "
-      f"for {100 * gained:.1f} of white-box accuracy. {_REMEDY}"
+      f"Hardening lost more than it gained: {100 * lost:.1f} points of clean "
+      f"{measure}, for {100 * gained:.1f} of white-box {measure}. {_REMEDY}"
     )
   if vanished := made.get("vanished"):
     names = ", ".join(class_names[i] for i in vanished[:_CLASSES_NAMED])
@@ -57,8 +59,10 @@ def _costs(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
   return found
 
 
-def warnings(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
-  found = _costs(made, class_names)
+def warnings(
+  made: store.SavedModel, class_names: Sequence[str], measure: str
+) -> list[str]:
+  found = _costs(made, class_names, measure)
   if made["collapsed"]:
     found.append(
       "Robustness collapsed during hardening, and the best checkpoint was kept. Lower "
@@ -73,7 +77,7 @@ def warnings(made: store.SavedModel, class_names: Sequence[str]) -> list[str]:
   return found
 
 
-def summary(results: store.Results) -> str:
+def summary(results: store.Results, measure: str) -> str:
   made = results["saved_models"]["hardened"]
   if made["chosen"] is None:
     return "With no images to validate on, hardening kept its last weights."
@@ -89,14 +93,14 @@ def summary(results: store.Results) -> str:
     )
   before, after = pair[0], kept if made["chosen"] else last
   change = (
-    f"On the validation share, hardening took clean accuracy from "
+    f"On the validation share, hardening took clean {measure} from "
     f"{_percent(before['clean'])} to {_percent(after['clean'])}, and white-box "
-    f"accuracy under {under} from {_percent(before['white_box'])} to "
+    f"{measure} under {under} from {_percent(before['white_box'])} to "
     f"{_percent(after['white_box'])}."
   )
   if not made["chosen"]:
     return f"{change} It went back to the starting weights: ship {_original(made)}."
-  if _costs(made, results["data"]["class_names"]):
+  if _costs(made, results["data"]["class_names"], measure):
     return (
       f"{change} Ship {_original(made)}, unless that trade suits you: models/hardened "
       f"has {which}."

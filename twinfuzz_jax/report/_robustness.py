@@ -61,7 +61,7 @@ def _hardening(results: Results) -> Markup | None:
   return section(
     "Hardening",
     _plots.lines(series, "epochs", f"validation {_text.measure(results)}, %"),
-    note(_hardening_text.summary(results)),
+    note(_hardening_text.summary(results, _text.measure(results))),
   )
 
 

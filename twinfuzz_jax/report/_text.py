@@ -315,7 +315,8 @@ def verdict(results: Results) -> list[str]:
     latest = results["commands"][-1][0]
     if latest in ("run", "harden") or "hardened" not in results["models"]:
       lines.insert(
-        0 if latest == "harden" else len(lines), _hardening_text.summary(results)
+        0 if latest == "harden" else len(lines),
+        _hardening_text.summary(results, measure(results)),
       )
   if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
     lines.append(
