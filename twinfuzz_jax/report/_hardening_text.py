@@ -7,9 +7,6 @@ from twinfuzz_jax.report import _threat_text
 
 _NOTABLE = 0.02  # A smaller change is within the noise of validation.
 _CLASSES_NAMED = 8
-_REMEDY = (
-  "Train longer or on more images, or lower --harden_learning_rate or the limit."
-)
 
 
 def _percent(value: float) -> str:
@@ -29,6 +26,14 @@ def _original(made: store.SavedModel) -> str:
   return "your own model" if made["start"] == "model" else f"models/{made['start']}"
 
 
+def _remedy(made: store.SavedModel) -> str:
+  ramp = """, or grow it more slowly with --hardener_args='{"ramp": 0.5}'"""
+  return (
+    "Train longer or on more images, change --harden_learning_rate, or lower the "
+    f"threat's limit{ramp * (made.get('hardener') == 'corpus')}."
+  )
+
+
 def _costs(
   made: store.SavedModel, class_names: Sequence[str], measure: str
 ) -> list[str]:
@@ -43,13 +48,13 @@ def _costs(
   if lost > max(gained, _NOTABLE):
     found.append(
       f"Hardening lost more than it gained: {100 * lost:.1f} points of clean "
-      f"{measure}, for {100 * gained:.1f} of white-box {measure}. {_REMEDY}"
+      f"{measure}, for {100 * gained:.1f} of white-box {measure}. {_remedy(made)}"
     )
   if vanished := made.get("vanished"):
     names = ", ".join(class_names[i] for i in vanished[:_CLASSES_NAMED])
     found.append(
       "The hardened model almost never gets these classes right any more: "
-      f"{names}{', ...' * (len(vanished) > _CLASSES_NAMED)}. {_REMEDY}"
+      f"{names}{', ...' * (len(vanished) > _CLASSES_NAMED)}. {_remedy(made)}"
     )
   if after["clean"] < (floor := made.get("min_clean") or 0):
     found.append(
@@ -72,7 +77,7 @@ def warnings(
     floor = " and kept --min_clean" * bool(made.get("min_clean"))
     found.append(
       f"No checkpoint improved on the starting weights{floor}, so models/hardened is a "
-      f"copy of them. {_REMEDY}"
+      f"copy of them. {_remedy(made)}"
     )
   return found
 
