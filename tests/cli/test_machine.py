@@ -87,6 +87,7 @@ def test_scratch_arrays_claim_their_space_before_they_are_written(monkeypatch):
     _files.scratch((8, 2**18))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_closed_pipe_and_a_full_log_change_neither_work_nor_exit_code(flags):
   reading, writing = os.pipe()

@@ -93,6 +93,7 @@ def test_the_nearest_fault_is_as_near_as_foolboxs(twins, sample):
   assert np.median(evaluation.breaking_eps(model, test, "l2")) < 1.03 * median
 
 
+@slow
 def test_a_cheaper_suite_and_more_devices_score_more_images(monkeypatch):
   resnet = models.create("resnet20", (32, 32, 3), 10)
   standard, adaptive = evaluation.standard(), evaluation.adaptive()

@@ -91,7 +91,8 @@ def test_other_norms_and_classes(classes, norm):
   assert stats.stopped_by == "exhausted"
 
 
-@pytest.mark.parametrize("threat", [pytest.param(Darken(), marks=slow), Opaque()])
+@slow
+@pytest.mark.parametrize("threat", [Darken(), Opaque()])
 def test_it_works_under_a_users_threat_with_or_without_gradients(threat):
   model, split, levels = light_meter()
   cases, _ = fuzzing.fuzz(HUNT, model, split, threat, fuzzing.Options(batch_size=8))

@@ -111,7 +111,8 @@ def test_retiring_and_state_survive_a_resume():
   )
 
 
-@pytest.mark.parametrize("chained", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("chained", [True, False])
 def test_energy_that_is_not_given_is_not_computed(chained):
   computed, energy = [], np.array([1, 4, 1, 1, 4, 1, 4, 4])
 
@@ -152,6 +153,7 @@ def test_mistakes_are_named(choice, message):
     campaign(choose=lambda *_: choice)._next()
 
 
+@pytest.mark.slow
 def test_few_seeds_fill_later_steps_only_if_they_may_repeat():
   def sizes(repeats):
     options = fuzzing.Options(max_mutations=33, batch_size=8, chunk_size=2, num_seeds=3)
@@ -184,6 +186,7 @@ def test_admit_must_return_an_admission_of_real_seeds():
     list(campaign(admit=lambda roster, room: fuzzing.Admission([0])))
 
 
+@pytest.mark.slow
 def test_fresh_candidates_come_from_the_images_that_gave_no_seed():
   def shift(classifier, image, label, budget, key):
     return image + jax.random.uniform(key, maxval=0.5)

@@ -101,6 +101,7 @@ def test_the_contract_holds_under_rotation(twins, sample):
   fuzzing.check_contract(fuzzers.twinfuzz(), *inputs, vulnerable=twins[0])
 
 
+@pytest.mark.slow
 def test_the_engine_projects_and_applies_and_a_run_resumes():
   def step(parent, key):
     p = parent.parameters

@@ -387,6 +387,7 @@ def test_users_text_stays_text(finished, tmp_path):
   assert not (tmp_path / "models").exists()  # Only TwinFuzz derives a twin.
 
 
+@pytest.mark.slow
 def test_the_guides_objective_runs_as_a_plug_in(copy, tmp_path, monkeypatch):
   guide = (ROOT / "docs/extending.md").read_text()
   (tmp_path / "near_tie.py").write_text(

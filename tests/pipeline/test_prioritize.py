@@ -132,6 +132,7 @@ def server(twins, monkeypatch):
     listening.shutdown()
 
 
+@pytest.mark.slow
 def test_a_black_box_that_fails_midway_is_asked_only_what_is_missing(folder, server):
   wrapper = re.search("```python\n(.*?)```", PAGE, re.S)[1]
   pathlib.Path("remote.py").write_text(wrapper)

@@ -71,6 +71,7 @@ def test_a_run_that_is_stopped_in_every_stage_ends_with_the_same_bits(
   assert not os.listdir(tmp_path / "stages/unfinished")
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_damaged_checkpoint_lose_only_the_latest_steps(
   unbroken, tmp_path, monkeypatch
 ):

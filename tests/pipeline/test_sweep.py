@@ -134,6 +134,7 @@ def test_a_sweep_shares_stages_passes_a_failure_and_resumes(tmp_path, monkeypatc
   )
 
 
+@pytest.mark.slow
 def test_cells_share_candidates_only_if_they_would_craft_the_same(
   tmp_path, monkeypatch
 ):

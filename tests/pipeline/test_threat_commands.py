@@ -54,6 +54,7 @@ def test_a_users_threat_scores_as_its_closed_form_says():
   assert len(results("w")["evaluations"]) == 2
 
 
+@pytest.mark.slow
 def test_cases_under_rotation_replay_from_their_parameters(twins):
   flags = (
     "--threats=rotation=25",
@@ -86,6 +87,7 @@ def test_cases_under_rotation_replay_from_their_parameters(twins):
       mistake()
 
 
+@pytest.mark.slow
 def test_a_limit_counts_even_where_severity_does_not_show_it():
   brightness.module("blind", DARKEN.replace("return share\n", "return 0 * share\n"))
   flags = (*EVALUATE[:2], brightness.folders("abcd"), brightness.model(range(4)))
@@ -101,6 +103,7 @@ def test_rows_that_were_scored_under_other_limits_say_so():
   assert "vulnerable (Linf eps 0.01)" in said and "model (Linf eps 0.3)" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ("first", "then"), [("linf", "--threats=rotation"), ("rotation", "--level=5")]
 )

@@ -188,6 +188,7 @@ def test_a_ball_and_other_threats_are_learnt_together():
   assert evaluation.evaluate(made.classifier, split, ball).white_box.value > 0.9
 
 
+@pytest.mark.slow
 def test_built_in_threats_choose_their_length_and_a_gentle_rate():
   camera = threats.any_of(threats.camera((32, 32, 3)))
   resnet = models.create("resnet20", (32, 32, 3), 10)

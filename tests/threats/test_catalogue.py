@@ -230,6 +230,7 @@ def test_an_occlusion_is_a_grey_square_over_a_tenth_of_the_area():
   assert not covered[13:].any() and not covered[:, :-13].any()
 
 
+@slow
 def test_any_of_applies_and_differentiates_the_chosen_threat():
   names = ("contrast", "rotation", "pixelate")
   members = {name: threats.built_in(name, GREY.shape) for name in names}

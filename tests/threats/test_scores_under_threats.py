@@ -20,7 +20,7 @@ BREAKABLE = LEVELS * 0.5 < 0.3
     (attacks.fgsm(), Darken()),
     pytest.param(attacks.mim(), Dusk(), marks=pytest.mark.slow),
     (attacks.pgd(), Dusk()),
-    (attacks.search(), Dusk()),
+    pytest.param(attacks.search(), Dusk(), marks=pytest.mark.slow),
     (attacks.search(), Opaque()),
   ],
   ids=lambda value: getattr(value, "name", type(value).__name__),

@@ -74,6 +74,7 @@ def test_sgd_has_momentum_and_decays_only_the_kernels(task):
   assert_close(training.train(model, split, recipe).params, params)
 
 
+@pytest.mark.slow
 def test_hardening_takes_the_optimiser_too(task):
   model, split = task
   recipe = training.Recipe(epochs=STEPS, optimizer=optax.sgd(FALLING, momentum=0.5))
