@@ -33,7 +33,7 @@ def pair(*arguments):
 
 def finish(spread, workdir, *arguments):
   arguments = (*arguments, f"--workdir={workdir}", "--quiet")
-  devices = {"one device": 1, "four devices": 4, "two processes": 2}[spread]
+  devices = {"one device": 1, "four devices": 4}.get(spread, 2)
   together = spread == "two processes"
   for process in (
     pair(*arguments) if together else [launch(*arguments, devices=devices)]
@@ -70,10 +70,30 @@ def test_two_processes_train_as_one_does(beside_one_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spread", SPREADS)
 @pytest.mark.cpu_only
-def test_a_whole_run_agrees_with_one_devices(spread, beside_one_device):
-  ours, theirs = both = beside_one_device(spread, "run", *RUN, "--coverage=nc,kmnc")
+def test_a_whole_run_in_two_processes_equals_one_on_two_devices(tmp_path):
+  # Both add in the same order, so no rounding separates them. Against one device it
+  # does, and can flip a unit in training, which moves the weights by 1e-3.
+  ours, theirs = (
+    finish(spread, tmp_path / spread, "run", *RUN, "--coverage=nc,kmnc")
+    for spread in ("two processes", "two devices")
+  )
+  weights = [path.relative_to(theirs) for path in theirs.glob("models/*/weights.npz")]
+  assert len(weights) == 5
+  for file in (*weights, "cases.npz"):
+    np.testing.assert_equal(dict(np.load(ours / file)), dict(np.load(theirs / file)))
+  assert outcome(ours)[1] == outcome(theirs)[1]
+  assert results(ours)["fuzz"]["coverage"] == results(theirs)["fuzz"]["coverage"]
+  for name, scores in results(theirs)["models"].items():
+    for kind in ("clean", "transfer", "white_box"):
+      assert results(ours)["models"][name][kind] == scores[kind]
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_a_whole_run_on_four_devices_agrees_with_one_devices(beside_one_device):
+  flags = (*RUN, "--coverage=nc,kmnc")
+  ours, theirs = both = beside_one_device("four devices", "run", *flags)
   # Signed steps amplify rounding, so what follows the twins is compared by its cases
   # and scores, and hardening's first steps below.
   for name in ("vulnerable", "resistant"):
