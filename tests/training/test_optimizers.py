@@ -123,3 +123,27 @@ def test_an_optimiser_with_a_random_key_resumes_to_the_bit(task, tmp_path, monke
 def test_a_recipe_that_would_ignore_something_is_refused(task, given, message):
   with pytest.raises(InputError, match=message):
     training.train(*task, training.Recipe(epochs=1, **given))
+
+
+@pytest.mark.parametrize(
+  ("shape", "matrix"),
+  [((40, 16), (40, 16)), ((3, 3, 4, 16), (36, 16)), ((16, 4, 3, 3), (16, 36))],
+)
+def test_muon_steps_along_the_singular_vectors_of_the_gradient(shape, matrix):
+  generator = np.random.default_rng(0)
+  slopes = {"kernel": shape, "head": (16, 3), "bias": (16,)}
+  slopes = {k: generator.standard_normal(s, np.float32) for k, s in slopes.items()}
+  muon = training.named_optimizer("muon", {"weight_decay": 0.5})(0.1)
+  params = jax.tree.map(np.ones_like, slopes)
+  steps, _ = jax.jit(muon.update)(slopes, muon.init(params), params)
+
+  left, _, right = np.linalg.svd(slopes["kernel"].reshape(matrix), full_matrices=False)
+  move = (-steps["kernel"] / 0.1 - 0.5).reshape(matrix) / (0.2 * max(matrix) ** 0.5)
+  values = left.T @ move @ right.T
+  np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-3)
+  assert 0.65 < np.diag(values).min() <= np.diag(values).max() < 1.25
+  # Adam's first step is the gradient's sign. Biases do not decay.
+  signs = jax.tree.map(np.sign, slopes)
+  assert_close(
+    steps, {"head": -0.1 * (signs["head"] + 0.5), "bias": -0.1 * signs["bias"]}
+  )

@@ -184,7 +184,7 @@ def _log_odds(mutant: Observation) -> jax.Array:
   return kernels.log_odds(mutant.logits, mutant.target)
 
 
-def pgd(*, steps: int = 10) -> Hardener:
+def pgd(*, steps: int = 10, ramp: float = 0.1) -> Hardener:
   """Adversarial training on projected gradient ascent from a random start.
 
   Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
@@ -195,10 +195,10 @@ def pgd(*, steps: int = 10) -> Hardener:
   """
   size = 2.5 / max(steps, 1)
   mutator = fuzzing.ascend(_log_odds, steps=steps, step_size=size, jitter=0)
-  return Hardener(mutator, restart=1.0, learning_rate=3.2e-2, name="pgd")
+  return Hardener(mutator, restart=1.0, ramp=ramp, learning_rate=3.2e-2, name="pgd")
 
 
-def fast_fgsm(*, step_size: float = 1.25) -> Hardener:
+def fast_fgsm(*, step_size: float = 1.25, ramp: float = 0.1) -> Hardener:
   """One long step from a random start.
 
   Wong et al., "Fast is Better than Free: Revisiting Adversarial Training", 2020.
@@ -208,7 +208,9 @@ def fast_fgsm(*, step_size: float = 1.25) -> Hardener:
     1
   """
   mutator = fuzzing.ascend(_log_odds, steps=1, step_size=step_size, jitter=0)
-  return Hardener(mutator, restart=1.0, learning_rate=3.2e-2, name="fast_fgsm")
+  return Hardener(
+    mutator, restart=1.0, ramp=ramp, learning_rate=3.2e-2, name="fast_fgsm"
+  )
 
 
 def _divergence(clean: jax.Array, moved: jax.Array) -> jax.Array:
@@ -216,7 +218,7 @@ def _divergence(clean: jax.Array, moved: jax.Array) -> jax.Array:
   return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
-def trades(*, steps: int = 10, beta: float = 6.0) -> Hardener:
+def trades(*, steps: int = 10, beta: float = 6.0, ramp: float = 0.1) -> Hardener:
   """The clean cross-entropy plus `beta` times the worst KL divergence.
 
   Zhang et al., "Theoretically Principled Trade-off between Robustness and Accuracy",
@@ -237,7 +239,7 @@ def trades(*, steps: int = 10, beta: float = 6.0) -> Hardener:
   size = 2.5 / max(steps, 1)
   mutator = fuzzing.ascend(objective, steps=steps, step_size=size, jitter=0)
   # It starts a little way off, since at the origin the divergence has no gradient.
-  return Hardener(mutator, restart=0.02, loss=loss, name="trades")
+  return Hardener(mutator, restart=0.02, loss=loss, ramp=ramp, name="trades")
 
 
 def named_hardener(

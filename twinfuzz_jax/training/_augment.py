@@ -1,6 +1,7 @@
 """Random crops and flips of one image."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import dm_pix
 import jax
@@ -9,15 +10,19 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors
 
 
-def _crop(key: jax.Array, image: jax.Array) -> jax.Array:
-  """Shifts by up to an eighth of each side, filling with black."""
-  pads = [(side // 8, side // 8) for side in image.shape[:2]]
+def _crop(parts: int, key: jax.Array, image: jax.Array) -> jax.Array:
+  """Shifts by up to one of so many parts of each side, filling with black."""
+  pads = [(side // parts, side // parts) for side in image.shape[:2]]
   return jnp.asarray(
     dm_pix.random_crop(key, jnp.pad(image, [*pads, (0, 0)]), image.shape)
   )
 
 
-_AUGMENTATIONS = {"crop": _crop, "flip": dm_pix.random_flip_left_right}
+_AUGMENTATIONS: dict[str, Callable[..., jax.typing.ArrayLike]] = {
+  "crop": functools.partial(_crop, 8),
+  "small_crop": functools.partial(_crop, 16),
+  "flip": dm_pix.random_flip_left_right,
+}
 
 
 def check(names: Sequence[str]) -> None:
@@ -28,5 +33,5 @@ def check(names: Sequence[str]) -> None:
 
 def augment(names: Sequence[str], key: jax.Array, image: jax.Array) -> jax.Array:
   for i, name in enumerate(names):
-    image = _AUGMENTATIONS[name](jax.random.fold_in(key, i), image)
+    image = jnp.asarray(_AUGMENTATIONS[name](jax.random.fold_in(key, i), image))
   return image

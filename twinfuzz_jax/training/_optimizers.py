@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax.training import _muon
 
 Arrays = dict[str, jax.Array]
 Factory = Callable[..., optax.GradientTransformation]  # From the rate.
@@ -69,10 +70,22 @@ def _sgd(
   )
 
 
+def _muon_optimizer(
+  learning_rate: float, *, momentum: float = 0.9, weight_decay: float = 0.05
+) -> optax.GradientTransformation:
+  _errors.check_number("momentum of muon", momentum, 0, 1)
+  _errors.check_number("weight_decay of muon", weight_decay, 0)
+  return optax.chain(
+    _muon.scale_by_muon(momentum),
+    optax.add_decayed_weights(weight_decay, _kernels),
+    optax.scale_by_learning_rate(learning_rate),
+  )
+
+
 _REGISTRY = _plugins.Registry[optax.GradientTransformation](
   "optimizer",
   optax.GradientTransformation,
-  {"adam": _adam, "adamw": _adamw, "sgd": _sgd},
+  {"adam": _adam, "adamw": _adamw, "sgd": _sgd, "muon": _muon_optimizer},
 )
 
 

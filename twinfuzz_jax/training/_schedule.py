@@ -26,7 +26,8 @@ class Recipe:
     learning_rate: The peak. By default 2e-3, and 2e-4 for an imported model; in
       `harden`, the hardener's.
     batch_size: By default 64; in `harden`, 128.
-    augment: Any of "crop" and "flip".
+    augment: Any of "crop" and "small_crop", which shift by up to an eighth and a
+      sixteenth of each side, and "flip".
     chunk_size: Ignored with BatchNorm, whose batch is never split.
     optimizer: A function from the learning rate to an optax transformation, such as
       `optax.adamw`. Or a whole transformation, which brings its own rate and schedule.

@@ -15,7 +15,15 @@ from flax import nnx
 from twinfuzz_jax import _errors
 from twinfuzz_jax.models import _classifier
 from twinfuzz_jax.models._classifier import Arrays, Layer
-from twinfuzz_jax.models._zoo import _blocks, _inception, _lenet, _resnet, _vgg, _vit
+from twinfuzz_jax.models._zoo import (
+  _blocks,
+  _convnet,
+  _inception,
+  _lenet,
+  _resnet,
+  _vgg,
+  _vit,
+)
 
 _RESNET50 = functools.partial(_resnet.ResNet, depths=(3, 4, 6, 3), width=256)
 # These draw their weights in one compiled program, with their own initialisers.
@@ -36,6 +44,7 @@ _MODULES: dict[str, Callable[..., nnx.Module]] = _SHALLOW | {
   "inception_v3": _inception.InceptionV3,
   "vit_tiny": functools.partial(_vit.ViT, width=192, heads=3, hidden=768),
   "vit_base": functools.partial(_vit.ViT, width=768, heads=12, hidden=3072),
+  "convnet4": _convnet.ConvNet4,
 }
 ARCHITECTURES = tuple(_MODULES)
 
@@ -45,7 +54,7 @@ Shapes = dict[str, jax.ShapeDtypeStruct]
 
 def _settings(architecture: str, side: int) -> Settings:
   """The form of an architecture that suits images with this shorter side."""
-  if architecture in _SHALLOW:
+  if architecture in _SHALLOW or architecture == "convnet4":
     return ()
   if architecture.startswith("vit"):
     return (("patch", _vit.patch_size(side)),)
