@@ -72,7 +72,7 @@ def add(study: str, runs: Iterable[Run]) -> None:
       or name not in settings.FLAGS
       or value != settings.FLAGS[name].default
     }
-    run = Run(*_portable(run._replace(config=config)))
+    run = Run(*_portable(run._replace(config=config, timeline=())))
     every[run.source] = run
   head = {"format_version": 1, "versions": engine.versions()}
   lines = (json.dumps(run._asdict(), separators=(",", ":")) for run in every.values())

@@ -332,3 +332,21 @@ def test_a_blackout_that_rests_keeps_its_fifty_steps(twins, sample):
     fuzzer, twins[0], sample.train[:16], max_mutations=800, batch_size=16
   ).stats
   assert (stats.stopped_by, stats.queued) == ("max_mutations", 49 * 16)
+
+
+def towards_grey(seen):
+  return -((seen.image - 0.5) ** 2).sum()
+
+
+def test_an_objective_may_be_named(twins, sample):
+  plain = {"agreement": False, "quality": None, "energy": 1, "step_size": 0.5}
+  fuzzer = fuzzers.twinfuzz(objective=f"{__name__}:towards_grey", **plain)
+  options = fuzzing.Options(seed_attack=[], max_mutations=20, batch_size=32)
+  split = sample.test[:50]
+  inputs = (fuzzer, twins[1], split, kernels.Budget(0.1), options)
+  cases, stats = fuzzing.fuzz(*inputs, vulnerable=twins[0])
+  assert stats.seeds_tried == len(cases) == 20 < stats.seeds
+  origins = split.images[[list(split.indices).index(i) for i in cases.origins]]
+  assert (np.sign(cases.images - origins) == np.sign(0.5 - origins)).all()
+  with pytest.raises(ValueError, match="objective"):
+    fuzzers.twinfuzz(objective="towards_grey")

@@ -80,5 +80,5 @@ def test_branches_share_no_stage_once_a_helper_is_edited(stored):
 def test_compare_pools_its_runs_with_todays(stored):
   flags = (*SCORE, "--model=bright:model", "--image_size=8x8x1", "--eps=0.01")
   twinfuzz(*flags, "--workdir=new", "--seed=1")
-  old, new = (report.Run.of(w, results(w)).config for w in ("scored", "new"))
+  old, new = (next(report.runs_of(w, results(w))).config for w in ("scored", "new"))
   assert {name for name in new if old.get(name) != new[name]} == {"seed", "dataset"}

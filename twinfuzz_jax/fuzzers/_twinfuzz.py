@@ -23,7 +23,7 @@ _AGREEMENT = fuzzing.Filter(
 
 def twinfuzz(
   *,
-  objective: fuzzing.Objective | None = None,
+  objective: fuzzing.Objective | str | None = None,
   beta: float = 10.0,
   fol_weight: float = 1.0,
   lib: bool = True,
@@ -46,7 +46,8 @@ def twinfuzz(
   Learning", 2026.
 
   Args:
-    objective: Replaces the paper's `fol_weight * FOL + LIB`.
+    objective: A function of an `Observation`, or its `module:function`. It replaces
+      the paper's `fol_weight * FOL + LIB`.
     beta: The weight of the entropy in LIB.
     fol_weight: The paper's lambda.
     lib: False for the NoLIB ablation.
@@ -78,6 +79,9 @@ def twinfuzz(
   def paper_objective(observation: Observation) -> jax.Array:
     sensitivity = fol_weight * observation.fol if fol_weight else 0.0  # Eq. 5
     return sensitivity + (information(observation) if lib else 0.0)  # type: ignore[return-value]
+
+  if isinstance(objective, str):
+    objective = _plugins.Registry[jax.Array]("objective", object, {}).find(objective)
 
   # The defect monitor: agreement mining, then task-driven seed selection.
   monitor = [_AGREEMENT] if agreement else []

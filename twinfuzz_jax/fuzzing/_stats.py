@@ -17,6 +17,7 @@ class Stats:
   """What a run did. Counts never include padding.
 
   Attributes:
+    seeds_tried: The seeds that have had a visit. A limit can end a run before the rest.
     queued: Children that joined the queue.
     faults: Cases that the subject gets wrong.
     new_faults: Faults whose origin it gets right.
@@ -60,6 +61,7 @@ class Stats:
   confusions: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
   timeline: list[tuple[float, ...]] = dataclasses.field(default_factory=list)
   stalled_after: float | None = None
+  seeds_tried: int = 0
 
 
 def _stalled_after(stats: Stats) -> float | None:

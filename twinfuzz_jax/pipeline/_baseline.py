@@ -93,7 +93,8 @@ def _scores(
     found[name] = _Score(rows, flags.pop(name), by_threat[name]["limit"])
   if flags:  # What is left are the attacks within a ball.
     limits = {n: t["limit"] for n, t in by_threat.items() if n in _BALLS}
-    ball = limits or {record.key["norm"]: record.key["eps"]}
+    made_at = record.key | about
+    ball = limits or {made_at["norm"]: made_at["eps"]}
     right = np.all([*flags.values()], 0)
     found[",".join(ball)] = _Score(rows, right, (ball, about["suite"]))
   return found

@@ -89,13 +89,13 @@ def _floors(s: Settings, scores: store.ModelScores) -> Iterator[_Floor]:
     yield floor("min_cases", s.min_cases, cases["accuracy"] or 0, cases["size"])
 
 
-def judge(s: Settings, scores: store.ModelScores) -> tuple[list[str], bool]:
+def judge(job: Job, scores: store.ModelScores) -> tuple[list[str], bool]:
   """A line for each floor, and whether all are met."""
-  lines, passed, unsure = [], True, []
-  for flag, floor, score in _floors(s, scores):
+  lines, passed, unsure, name = [], True, [], job.shown(scores["model"])
+  for flag, floor, score in _floors(job.settings, scores):
     passed &= score.value >= floor
     lines.append(
-      f"{'Passed' if score.value >= floor else 'FAILED'} {flag}: `{scores['model']}` "
+      f"{'Passed' if score.value >= floor else 'FAILED'} {flag}: `{name}` "
       f"scores {score.value:.4f}."
     )
     low, high = score.interval

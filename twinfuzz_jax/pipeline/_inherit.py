@@ -5,11 +5,12 @@ from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import models, store
-from twinfuzz_jax.pipeline.engine import MODELS
+from twinfuzz_jax.pipeline.engine import MODELS, VULNERABLE
 from twinfuzz_jax.pipeline.settings import FLAGS, GATES, SCORING, Given, Settings, where
 
 _NOT_INHERITED = where(lambda flag: not flag.inherited)
 _KEEP_THEIR_OWN = ("scan", "prioritize")  # These alone can also use a black box.
+_BALL = ("eps", "norm")
 _SCAN_SECONDS, _SCAN_PICTURES = 300.0, 100
 
 
@@ -24,6 +25,7 @@ class ResolvedFlags(NamedTuple):
     flagfile: What flags.cfg holds.
     typed: What repeats this command, after the directory's earlier ones.
     cases_only: The cases to rank stand in for data, which is never read.
+    other_ball: `evaluate` scores at another eps or norm than the directory's.
   """
 
   effective: Given
@@ -33,6 +35,7 @@ class ResolvedFlags(NamedTuple):
   flagfile: Given
   typed: Given
   cases_only: bool
+  other_ball: bool
 
 
 def _without(flags: Mapping[str, Any], names: Container[str]) -> Given:
@@ -65,6 +68,18 @@ def _needs_no_data(s: Settings) -> bool:
   )
 
 
+def _is_other_ball(given: Given, workdir: store.Workdir, source: store.Workdir) -> bool:
+  """Whether --eps or --norm differs from that of a stage which must be kept."""
+  records = list(workdir.stages.values())
+  if "model" not in given and source.stages.keys() & set(MODELS) - {VULNERABLE}:
+    records += source.stages.values()  # Otherwise a branch just leaves them behind.
+  return any(
+    record.key.get(name, given[name]) != given[name]
+    for record in records
+    for name in given.keys() & set(_BALL)
+  )
+
+
 def resolve(
   command: str, given: Given, workdir: store.Workdir, source: store.Workdir
 ) -> ResolvedFlags:
@@ -88,6 +103,8 @@ def resolve(
   local = set(where(lambda flag: command == "evaluate" and command in flag.local_to))
   if shared.get("cases") == "none":
     local.add("cases")
+  other_ball = command == "evaluate" and _is_other_ball(given, workdir, source)
+  local.update(_BALL if other_ball else ())
   passed_on = _merge(inherited, _without(shared, {*local, *_NOT_INHERITED}))
   # Cases named for retraining are not thereby to be scored on, and the floors of
   # rounds are no gate.
@@ -114,4 +131,5 @@ def resolve(
     flagfile=effective | extra_model if scoring and not has_subject else passed_on,
     typed=_without(typed, set(_NOT_INHERITED) - {"chunk_size"}),
     cases_only=ranking and effective.get("dataset") == effective.get("cases", False),
+    other_ball=other_ball,
   )

@@ -40,7 +40,17 @@ _PER_IMAGE = (*_PerImage._fields, "rows")  # What `results.json` leaves out of a
 def config(job: Job, settings: Settings) -> dict[str, Any]:
   """Every setting that bears on the results."""
   values = {name: getattr(settings, name) for name in where(lambda f: f.inherited)}
-  return values | {"eps": job.methods.budget.eps}
+  ball = job.methods.budget if job.directory_ball is None else job.directory_ball
+  return values | {"eps": ball.eps, "norm": ball.norm}
+
+
+def _settings_used(workdir: store.Workdir) -> list[str]:
+  """The flags that the finished stages read."""
+  read = {name for record in workdir.stages.values() for name in record.key}
+  read |= {"suite"} if workdir.evaluations else set()
+  # Some act only through a stage's name, such as a scan's threats.
+  read |= {a[2:].partition("=")[0] for each in workdir.commands for a in each[1:]}
+  return list(where(lambda flag: flag.inherited and {flag.name, flag.part_of} & read))
 
 
 def sizes(job: Job) -> tuple[int, int, int]:
@@ -100,7 +110,7 @@ def _map(function: Callable[..., T], first: _PerImage, *rest: _PerImage) -> Any:
 def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
   stages, right = about["stages"], _per_image(job, about["stages"])
   frozen = job.result(stages["frozen"]) if "frozen" in stages else None
-  details = job.result(stages["score"])
+  details, key = job.result(stages["score"]), job.workdir.stages[stages["score"]].key
   entry: store.ModelScores = _map(lambda r: evaluation.Accuracy.of(r).value, right) | {
     "intervals": _map(lambda r: evaluation.Accuracy.of(r).interval, right),
     "sizes": {
@@ -110,6 +120,7 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
     },
     **{name: details[name] for name in details if name not in _PER_IMAGE},
     "transfer_set": frozen,
+    **{name: key[name] for name in ("eps", "norm") if name in key},
     **{name: value for name, value in about.items() if name != "stages"},
   }
   if entry["transfer"] is None:
@@ -150,7 +161,7 @@ def _fuzzing(job: Job) -> store.Fuzzing | None:
 def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
   found, done = list(job.inputs.warnings), job.workdir.stages
   for name, entry in scores.items():
-    found += [f"About `{name}`: {text}" for text in entry["warnings"]]
+    found += [f"About `{job.shown(name)}`: {text}" for text in entry["warnings"]]
     if frozen := entry["transfer_set"]:
       found += [f"In the transfer set: {text}" for text in frozen.get("warnings", ())]
   if "fuzz" in done:
@@ -177,6 +188,7 @@ def assemble(job: Job) -> store.Results:
   return {
     "format_version": store.FORMAT_VERSION,
     "config": config(job, job.settings) | computed,
+    "settings_used": _settings_used(workdir),
     "versions": engine.versions(),
     "commands": workdir.commands,
     "data": {
@@ -191,6 +203,7 @@ def assemble(job: Job) -> store.Results:
     },
     "contents": contents(workdir),
     "subject": job.subject,
+    "subject_shown_as": job.shown(job.subject),
     "saved_models": {name: job.result(name) for name in MODELS if name in done},
     "fuzz": _fuzzing(job),
     "ranking": job.result("ranking") if "ranking" in done else None,

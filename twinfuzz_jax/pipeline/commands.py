@@ -32,7 +32,7 @@ from twinfuzz_jax.pipeline import (
   stages,
 )
 from twinfuzz_jax.pipeline.engine import GIVEN, Job
-from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Inputs
+from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Inputs, Methods
 from twinfuzz_jax.pipeline.settings import (
   SCORING,
   Given,
@@ -54,6 +54,12 @@ class Planned(NamedTuple):
   flags: _inherit.ResolvedFlags
   evaluations: list[store.Evaluation]
   baseline: _baseline.Baseline | None
+
+
+class _Finished(NamedTuple):
+  results: store.Results
+  gate_lines: list[str]
+  passed: bool
 
 
 def new_folder() -> pathlib.Path:
@@ -91,7 +97,21 @@ def _open(path: pathlib.Path, given: Given) -> tuple[store.Workdir, store.Workdi
   return workdir, source
 
 
+def _at_each_eps(command: str, given: Given) -> list[Given]:
+  """`evaluate` with several eps is one evaluation after another."""
+  if not isinstance(several := given.get("eps"), list):
+    return [given]
+  if command != "evaluate" or given.get("baseline") or given.get("threats"):
+    raise _errors.InputError(
+      "Give one --eps here. Only `evaluate` takes several, and only without --baseline "
+      "and --threats. To train or fuzz at each of them, use `twinfuzz sweep`."
+    )
+  return [given | {"eps": eps} for eps in several]
+
+
 def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
+  """Of several eps it takes the largest, since only that one can be out of range."""
+  given = max(_at_each_eps(command, given), key=lambda each: each.get("eps", 0))
   workdir, source = _open(folder, given)
   baseline = None
   if command == "evaluate" and given.get("baseline"):
@@ -117,6 +137,8 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
     length = {"harden_minutes": settings.harden_minutes, "harden_epochs": epochs}
     flags = _inherit.resolve(command, given | length, workdir, source)
     job = Job(command, Settings(flags.effective), inputs, workdir, source, recorded)
+  if flags.other_ball:
+    job.directory_ball = Methods(Settings(flags.passed_on), inputs, recorded).budget
   job.baseline_rows = baseline and _baseline.attacked_rows(job, baseline)
   evaluations = _plan.plan(job, flags.binding, extra)
   engine.check_can_run(job)
@@ -212,7 +234,7 @@ def _execute(
   given: Given,
   folder: pathlib.Path,
   candidates: dict[str, fuzzing.CandidateCache] | None,
-) -> Outcome:
+) -> _Finished:
   logged: list[str] = []
   with _progress.noting_warnings(logged):  # Such as those of the readers.
     planned = plan(command, given, folder)
@@ -239,13 +261,23 @@ def _execute(
     results = _report(planned, gated)
   for warning in results["warnings"]:  # The console shows each only once.
     log.warning(warning)
-  lines, passed = (
-    _gate.judge(job.settings, results["models"][gated]) if gated else ([], True)
-  )
+  lines, passed = _gate.judge(job, results["models"][gated]) if gated else ([], True)
   if "baseline" in results and results["baseline"]["falls"]:
     passed = False
-  summary = [report.summary(results), *lines, f"Report: {job.path(store.REPORT)}"]
-  return Outcome("\n".join(summary), 0 if passed else _errors.GATE_FAILED)
+  return _Finished(results, lines, passed)
+
+
+def _outcome(done: list[tuple[Given, _Finished]], folder: pathlib.Path) -> Outcome:
+  """The last results hold all evaluations. The floors must be met at every eps."""
+  lines = [
+    f"At eps {given['eps']:g}: {line}" if len(done) > 1 else line
+    for given, finished in done
+    for line in finished.gate_lines
+  ]
+  summary = report.summary(done[-1][1].results)
+  text = "\n".join([summary, *lines, f"Report: {folder / store.REPORT}"])
+  passed = all(finished.passed for _, finished in done)
+  return Outcome(text, 0 if passed else _errors.GATE_FAILED)
 
 
 def execute(
@@ -258,7 +290,10 @@ def execute(
   path = pathlib.Path(given.get("workdir") or new_folder())
   try:
     with engine.stopping_on_signals(), engine.own_folder(path) as folder:
-      return _execute(command, given, folder, candidates)
+      if len(each := _at_each_eps(command, given)) > 1:
+        plan(command, given, folder)  # Shows a mistake before any work.
+      done = [(one, _execute(command, one, folder, candidates)) for one in each]
+      return _outcome(done, folder)
   except BaseException as error:
     stopped = isinstance(error, engine.Stopped) or _machine.explain(error)
     if stopped and os.path.exists(path / store.MANIFEST):

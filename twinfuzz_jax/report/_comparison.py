@@ -1,24 +1,24 @@
 """A comparison as a page, as Markdown and LaTeX tables, and as records for CSV."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from twinfuzz_jax.report import _html, _page, _plots, _pooling, _runs
-from twinfuzz_jax.report._html import Markup, tag
-from twinfuzz_jax.report._pooling import Estimate, Group
-
-Plots = list[dict[str, Markup]]  # For each group, by measure.
+from twinfuzz_jax.report import _html, _page, _runs
+from twinfuzz_jax.report._comparison_plots import Plots
+from twinfuzz_jax.report._estimate import Estimate
+from twinfuzz_jax.report._html import tag
+from twinfuzz_jax.report._pooling import Group
 
 _METHOD = (
-  "Means over seeds, with Student's 95% interval; a single seed has none. Differences "
-  "are taken seed by seed. Scores and shares are percentages."
+  "Means over seeds, with Student's 95% interval. It is written out where it is cut "
+  "off at the end of the scale. A single seed has none, and nor have seeds that all "
+  "agree. Differences are taken seed by seed. Scores and shares are percentages."
 )
 _SCORES = (
   "Transfer accuracy is on attacks frozen on an earlier model. White-box accuracy is "
   "under a fresh attack, and is the robustness figure."
 )
-_PLOTTED = (_runs.CLEAN, _runs.WHITE_BOX, "Origins broken", "RAUC")
 _LATEX_COLUMNS = 4
 _LATEX = {
   **{c: f"\\{c}" for c in "#$%&_{}"},
@@ -41,24 +41,11 @@ class _Table(NamedTuple):
   rows: list[list[str]]
 
 
-def _scale(measure: str) -> int:
-  return 1 if _runs.is_count(measure) else 100
-
-
 def _cell(measure: str, found: Estimate | None, sign: str) -> str:
   if found is None:
     return ""
   digits = 0 if _runs.is_count(measure) and "Seconds" not in measure else 1
-  mean = f"{_scale(measure) * found.mean:{sign}z,.{digits}f}"
-  if found.reach is None:
-    return mean
-  return f"{mean} \N{PLUS-MINUS SIGN} {_scale(measure) * found.reach:,.{digits}f}"
-
-
-def _measures(table: _pooling.Table) -> list[str]:
-  names = dict.fromkeys(name for column in table.values() for name in column)
-  first = (_runs.CLEAN, _runs.TRANSFER, _runs.WHITE_BOX, "")
-  return sorted(names, key=lambda name: [name.startswith(p) for p in first].index(True))
+  return found.text(_runs.scale(measure), digits, sign)
 
 
 def _tables(group: Group) -> Iterator[_Table]:
@@ -66,8 +53,8 @@ def _tables(group: Group) -> Iterator[_Table]:
   for (kind, table), sign in zip(kinds.items(), "-+", strict=True):
     if table:
       rows = [
-        [name, *(_cell(name, column.get(name), sign) for column in table.values())]
-        for name in _measures(table)
+        [_runs.title(name), *(_cell(name, c.get(name), sign) for c in table.values())]
+        for name in _runs.in_order(name for c in table.values() for name in c)
       ]
       counts = (sorted({e.seeds for e in column.values()}) for column in table.values())
       rows.append(["Runs pooled", *(" or ".join(map(str, each)) for each in counts)])
@@ -130,50 +117,27 @@ def comparison_records(groups: Sequence[Group]) -> Iterator[list[Any]]:
   for group in groups:
     for control, table in (("", group.means), (group.control, group.differences)):
       for name, column in table.items():
-        for measure, (mean, reach, seeds) in column.items():
-          ends = ("", "") if reach is None else (mean - reach, mean + reach)
-          yield [group.title, name, control, measure, mean, *ends, seeds]
-
-
-def comparison_plots(groups: Sequence[Group]) -> Plots:
-  def plot(table: _pooling.Table, measure: str) -> Markup:
-    found = {name: each[measure] for name, each in table.items() if measure in each}
-    scale = _scale(measure)
-    points = {
-      name: (scale * e.mean, scale * (e.reach or 0)) for name, e in found.items()
-    }
-    return _plots.intervals(points, measure + ", %" * (scale > 1))
-
-  def plotted(measure: str) -> bool:
-    return measure in _PLOTTED or measure.startswith(_runs.TRANSFER)
-
-  return [
-    {m: plot(g.means, m) for m in filter(plotted, _measures(g.means))} for g in groups
-  ]
-
-
-def comparison_files(drawn: Plots) -> Mapping[str, str]:
-  """Each plot's file by name: its group's number, and its measure."""
-  return {
-    f"{i}-{re.sub('[^a-z0-9]+', '_', measure.lower())}.svg": _plots.standalone(plot)
-    for i, group in enumerate(drawn, start=1)
-    for measure, plot in group.items()
-  }
+        for measure, found in column.items():
+          ends = found.interval or ("", "")
+          yield [group.title, name, control, measure, found.mean, *ends, found.seeds]
 
 
 def comparison_page(
   groups: Sequence[Group], drawn: Plots, runs: Sequence[_runs.Run]
 ) -> str:
   def cell(text: str) -> Any:
-    mean, sign, reach = text.partition(" \N{PLUS-MINUS SIGN}")
-    return [mean, tag("small", sign + reach)] if sign else mean
+    mean, space, spread = text.partition(" ")
+    return [mean, tag("small", space + spread)] if space else mean
 
   parts: list[Any] = [_html.note(f"{_METHOD} {_SCORES}")]
-  for group, figures in zip(groups, drawn, strict=True):
+  for group, figures in zip(groups, drawn.by_group, strict=True):
     for title, head, rows in _tables(group):
-      body = ([name, *map(cell, cells)] for name, *cells in rows)
+      body = [*([name, *map(cell, cells)] for name, *cells in rows[:-1]), rows[-1]]
       parts.append(_html.section(title, _html.table(head, body)))
     parts.append(tag("div", figures.values(), class_="gallery"))
+  if drawn.curves:
+    curves = tag("div", drawn.curves.values(), class_="gallery")
+    parts.append(_html.section("Over the swept settings", curves))
   sources = tag("ul", (tag("li", run.source) for run in runs))
   parts.append(tag("details", tag("summary", f"The {len(runs)} runs"), sources))
   return _page.document("Comparison", tag("h1", "Comparison"), parts)

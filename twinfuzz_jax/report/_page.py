@@ -11,6 +11,7 @@ from twinfuzz_jax import store
 from twinfuzz_jax.report import (
   _classes,
   _gallery,
+  _naming,
   _plots,
   _ranking,
   _remedy,
@@ -253,6 +254,13 @@ def _mend(results: Results) -> Markup | None:
   )
 
 
+def _settings_used(results: Results) -> dict[str, Any]:
+  config = results["config"]
+  unset: tuple[Any, ...] = ({}, [])
+  names = results.get("settings_used", config)
+  return {name: config[name] for name in names if config[name] not in unset}
+
+
 def _repeat(results: Results) -> Markup:
   def listing(title: str, values: Mapping[str, Any]) -> Markup:
     rows = [[k, str(v)] for k, v in values.items() if v is not None]
@@ -267,7 +275,7 @@ def _repeat(results: Results) -> Markup:
     "Repeat this run",
     tag("pre", "\n".join(_text.commands(results))),
     note("flags.cfg holds the same settings, for --flagfile."),
-    listing("Settings", results["config"]),
+    listing("Settings that its stages used", _settings_used(results)),
     listing("Versions", results["versions"]),
     listing("Versions that made each stage", makers),
   )
@@ -292,7 +300,7 @@ def render(
   shown: Mapping[str, np.ndarray] | None = None,
 ) -> str:
   """`finds` are fuzzing's pictures, `top` a ranking's, and `shown` a score's."""
-  config = results["config"]
+  results, config = _naming.for_readers(results), results["config"]
   given = results["models"].get("model")
   names = (
     (given and given["path"]) or config["black_box"] or config["model"],

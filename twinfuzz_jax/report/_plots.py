@@ -41,13 +41,14 @@ def _legend(names: Sequence[str]) -> tuple[list[Markup], int]:
 def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> Markup:
   """Lines on axes that start at zero; with `zoom`, where the values do."""
   xs, ys = ([v for pair in series.values() for v in pair[axis]] for axis in (0, 1))
-  across = _ticks(0, max(xs))
-  if all(isinstance(x, int) for x in xs) and across[1] < 1:
+  across = _ticks(min(0, *xs), max(xs))
+  if all(isinstance(x, int) and x >= 0 for x in xs) and across[1] < 1:
     across = list(range(max(int(max(xs)), 1) + 1))
   up = _ticks(min(ys) if zoom else min(0, *ys), max(ys))
 
   def px(value: float) -> str:
-    return f"{_LEFT + value / across[-1] * (_WIDTH - _LEFT - _RIGHT):.1f}"
+    share = (value - across[0]) / (across[-1] - across[0])
+    return f"{_LEFT + share * (_WIDTH - _LEFT - _RIGHT):.1f}"
 
   def py(value: float) -> str:
     share = (value - up[0]) / (up[-1] - up[0])
@@ -56,12 +57,13 @@ def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> 
   middle = {"text_anchor": "middle"}
   parts = [tag("text", y_label, x=4, y=14)]
   for tick in up:
-    parts.append(tag("line", x1=px(0), x2=px(across[-1]), y1=py(tick), y2=py(tick)))
+    parts.append(tag("line", x1=_LEFT, x2=px(across[-1]), y1=py(tick), y2=py(tick)))
     label = f"{tick:,.9g}"
     parts.append(tag("text", label, x=_LEFT - 6, y=py(tick), dy=4, text_anchor="end"))
   for tick in across:
     parts.append(tag("text", f"{tick:,.9g}", x=px(tick), y=py(up[0]), dy=18, **middle))
-  parts.append(tag("text", x_label, x=px(across[-1] / 2), y=_HEIGHT - 8, **middle))
+  centre = px((across[0] + across[-1]) / 2)
+  parts.append(tag("text", x_label, x=centre, y=_HEIGHT - 8, **middle))
   for i, (x, y) in enumerate(series.values()):
     spots = [(px(a), py(b)) for a, b in zip(x, y, strict=True)]
     path = tag("polyline", points=" ".join(map(",".join, spots)))
@@ -79,9 +81,9 @@ def lines(series: Series, x_label: str, y_label: str, *, zoom: bool = False) -> 
   )
 
 
-def intervals(points: Mapping[str, tuple[float, float]], label: str) -> Markup:
-  """A row for each name, with a dot at its value and a line of that reach each way."""
-  ends = [value + side * reach for value, reach in points.values() for side in (-1, 1)]
+def intervals(points: Mapping[str, Sequence[float]], label: str) -> Markup:
+  """A row for each name's (value, low, high): a dot, on a line between those ends."""
+  ends = [end for point in points.values() for end in point]
   ticks, left, bottom = _ticks(min(ends), max(ends)), 150, _TOP + _ROW * len(points)
 
   def px(value: float) -> str:
@@ -94,10 +96,10 @@ def intervals(points: Mapping[str, tuple[float, float]], label: str) -> Markup:
     parts.append(
       tag("text", f"{tick:,.9g}", x=px(tick), y=bottom + 16, text_anchor="middle")
     )
-  for i, (name, (value, reach)) in enumerate(points.items()):
+  for i, (name, (value, low, high)) in enumerate(points.items()):
     y, room = _TOP + _ROW * (i + 0.5), left // _LETTER - 1
     short = name if len(name) <= room else f"\N{HORIZONTAL ELLIPSIS}{name[1 - room :]}"
-    line = tag("polyline", points=f"{px(value - reach)},{y} {px(value + reach)},{y}")
+    line = tag("polyline", points=f"{px(low)},{y} {px(high)},{y}")
     parts.append(tag("text", short, x=left - 8, y=y + 4, text_anchor="end"))
     parts.append(
       tag("g", line, tag("circle", cx=px(value), cy=y, r=4), class_="series s0")

@@ -2,37 +2,20 @@
 
 import collections
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from scipy import special
-
 from twinfuzz_jax import _errors
-from twinfuzz_jax.report._runs import Run, Values
+from twinfuzz_jax.report._estimate import Estimate
+from twinfuzz_jax.report._runs import Run, Values, is_count
 
 BySeed = dict[int, Values]
 
 _MADE_BY_A_METHOD = ("retrained", "hardened", "model")
 _CONTROL = "control"
 _METHODS = ("fuzzer", "hardener", "method", "select", "model")
-
-
-class Estimate(NamedTuple):
-  """A mean over seeds."""
-
-  mean: float
-  reach: float | None  # Half of Student's 95% interval; None for a single seed.
-  seeds: int
-
-  @classmethod
-  def of(cls, values: Sequence[float]) -> "Estimate":
-    count, mean = len(values), float(np.mean(values))
-    if count == 1:
-      return cls(mean, None, 1)
-    error = np.std(values, ddof=1) / np.sqrt(count)
-    return cls(mean, float(special.stdtrit(count - 1, 0.975) * error), count)
 
 
 Table = dict[str, dict[str, Estimate]]  # By column, then by measure.
@@ -45,6 +28,7 @@ class Group(NamedTuple):
   means: Table
   control: str | None
   differences: Table  # From the control, seed by seed.
+  methods: dict[str, dict[int, Run]]  # By name, then by seed.
 
 
 def _text(value: Any) -> str:
@@ -60,7 +44,7 @@ def _setting(flag: str, config: Mapping[str, Any]) -> str:
   return value if flag in ("label", *_METHODS) else f"{flag}={value}"
 
 
-def _names(configs: Sequence[Mapping[str, Any]], order: Sequence[str]) -> list[str]:
+def names_of(configs: Sequence[Mapping[str, Any]], order: Sequence[str]) -> list[str]:
   """Names each method by as few of its flags as tell it from the others."""
   flags = sorted({flag for config in configs for flag in config})
   rank = {name: i for i, name in enumerate(order)}
@@ -129,7 +113,7 @@ def _methods(runs: Sequence[Run], order: Sequence[str]) -> dict[str, dict[int, R
         f"{other.source} and {run.source} have the same settings and seed, and would "
         "count twice. Leave one out, or tell them apart with --label."
       )
-  names = _names([json.loads(key) for key in pooled], order)
+  names = names_of([json.loads(key) for key in pooled], order)
   return dict(zip(names, pooled.values(), strict=True))
 
 
@@ -140,7 +124,7 @@ def _is_shared(scores: Sequence[BySeed]) -> bool:
   return linked and all(merged[s] == v for each in scores for s, v in each.items())
 
 
-def _columns(methods: Mapping[str, Mapping[int, Run]]) -> dict[str, BySeed]:
+def columns_of(methods: Mapping[str, Mapping[int, Run]]) -> dict[str, BySeed]:
   """A column for each method, after one for each model that they share."""
 
   def of(runs: Mapping[int, Run], model: str) -> BySeed:
@@ -168,15 +152,25 @@ def _columns(methods: Mapping[str, Mapping[int, Run]]) -> dict[str, BySeed]:
   return {name: seeds for name, seeds in shared.items() if any(seeds.values())}
 
 
-def _estimates(rows: Iterable[Values]) -> dict[str, Estimate]:
+def _range(measure: str, of_differences: bool) -> tuple[float, float]:
+  highest = math.inf if is_count(measure) else 1
+  return -highest if of_differences else 0, highest
+
+
+def estimates(
+  rows: Iterable[Values], *, of_differences: bool = False
+) -> dict[str, Estimate]:
   lists = collections.defaultdict(list)
   for values in rows:
     for measure, value in values.items():
       lists[measure].append(value)
-  return {measure: Estimate.of(values) for measure, values in lists.items()}
+  return {m: Estimate.of(v, _range(m, of_differences)) for m, v in lists.items()}
 
 
-def _group(title: str, columns: Mapping[str, BySeed], control: str | None) -> Group:
+def _group(
+  title: str, methods: dict[str, dict[int, Run]], control: str | None
+) -> Group:
+  columns = columns_of(methods)
   if control is not None and control not in columns:
     raise _errors.unknown(
       f"--control{f' for {title}' * bool(title)}:", control, columns
@@ -185,11 +179,12 @@ def _group(title: str, columns: Mapping[str, BySeed], control: str | None) -> Gr
   base, differences = columns[control] if control else {}, {}
   for name, seeds in columns.items():
     pairs = ((seeds[seed], base[seed]) for seed in seeds if seed in base)
-    found = _estimates({m: a[m] - b[m] for m in a if m in b} for a, b in pairs)
+    gaps = ({m: a[m] - b[m] for m in a if m in b} for a, b in pairs)
+    found = estimates(gaps, of_differences=True)
     if found and name != control:
       differences[name] = found
-  means = {name: _estimates(seeds.values()) for name, seeds in columns.items()}
-  return Group(title, means, control, differences)
+  means = {name: estimates(seeds.values()) for name, seeds in columns.items()}
+  return Group(title, means, control, differences, methods)
 
 
 def _on_axes(run: Run, by: Sequence[str]) -> dict[str, Run]:
@@ -216,18 +211,23 @@ def _on_axes(run: Run, by: Sequence[str]) -> dict[str, Run]:
   }
 
 
-def pool(
-  runs: Sequence[Run], by: Sequence[str], order: Sequence[str], control: str | None
-) -> list[Group]:
-  """A group for each value of the flags `by`. Flags name methods in this `order`."""
+def split(runs: Sequence[Run], by: Sequence[str]) -> dict[str, list[Run]]:
+  """The runs for each value of the flags `by`, under that group's title."""
   groups = collections.defaultdict(list)
   for run in runs:
     for title, part in _on_axes(run, by).items():
       groups[title].append(part)
+  return groups
+
+
+def pool(
+  runs: Sequence[Run], by: Sequence[str], order: Sequence[str], control: str | None
+) -> list[Group]:
+  """A group for each value of the flags `by`. Flags name methods in this `order`."""
   found = []
-  for title, members in groups.items():
+  for title, members in split(runs, by).items():
     _check_comparable(members)
-    found.append(_group(title, _columns(_methods(members, order)), control))
+    found.append(_group(title, _methods(members, order), control))
   if not any(group.means for group in found):
     raise _errors.InputError("These runs hold no scores yet. Run `twinfuzz evaluate`.")
   return found

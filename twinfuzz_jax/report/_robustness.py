@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from twinfuzz_jax.report import _hardening_text, _plots, _text
+from twinfuzz_jax.report import _by_eps, _hardening_text, _plots, _text
 from twinfuzz_jax.report._html import Markup, note, section, table, tag
 from twinfuzz_jax.report._text import Results
 
 
-def _by_eps(results: Results) -> Markup | None:
+def _breaking_eps(results: Results) -> Markup | None:
   scored = {name: entry for name, entry in results["models"].items() if entry["by_eps"]}
   series = {}
   for name, entry in scored.items():
@@ -29,6 +29,15 @@ def _by_eps(results: Results) -> Markup | None:
       "run's eps on, those that the suite broke count as broken."
     ),
   )
+
+
+def _at_each_eps(results: Results) -> Markup | None:
+  if not (rows := _by_eps.table(results)):
+    return None
+  title = f"White-box {_text.measure(results)} at each eps"
+  suite = results["evaluations"][-1]["suite"]
+  about = note(f"Each figure is an evaluation of its own, with the suite {suite}.")
+  return section(title, table(rows[0], rows[1:]), about)
 
 
 def _broken(results: Results) -> Markup | None:
@@ -96,7 +105,7 @@ def _rounds(results: Results) -> list[Markup]:
 
 
 def sections(results: Results) -> Markup:
-  parts = (_by_eps, _broken) if results["models"] else ()
+  parts = (_at_each_eps, _breaking_eps, _broken) if results["models"] else ()
   return tag(
     "div", (part(results) for part in (*parts, _rounds, _hardening)), class_="pair"
   )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from twinfuzz_jax.report import _remedy, _threat_text
+from twinfuzz_jax.report import _by_eps, _naming, _remedy, _threat_text
 from twinfuzz_jax.report._text import (
   images_broken,
   leading_model,
@@ -54,6 +54,7 @@ def _table(results: Results) -> list[str]:
 
 def summary(results: Results) -> str:
   """The closing tables and the verdict."""
+  results = _naming.for_readers(results)
   if not results["models"]:
     return "\n".join(["", *verdict(results)])
   name = leading_model(results)
@@ -62,6 +63,8 @@ def summary(results: Results) -> str:
     tables += [*_aligned(_threat_text.table(entry))[0], ""]
   if entry["suite"] != "scan" or len(results["models"]) > 1:
     tables += _table(results)
+  if rows := _by_eps.table(results):
+    tables += [*_aligned(rows)[0], ""]
   if entry["suite"] == "scan" and (command := _remedy.command(results, name)):
     mend.append(f"To mend it: {command}")
   return "\n".join(["", *tables, *verdict(results), *mend])

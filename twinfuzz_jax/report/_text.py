@@ -52,7 +52,8 @@ def threats(results: Results, scores: store.ModelScores | None = None) -> str:
     return _threat_text.describe_all(found)
   if not scores and config.get("threats"):
     return ", ".join(config["threats"])
-  return _threat_text.ball(config["norm"], config["eps"])
+  made_at = config | (scores or {})
+  return _threat_text.ball(made_at["norm"], made_at["eps"])
 
 
 def percent(value: float | None) -> str:
@@ -318,7 +319,11 @@ def verdict(results: Results) -> list[str]:
         0 if latest == "harden" else len(lines),
         _hardening_text.summary(results, measure(results)),
       )
-  if unscored := [n for n in results["saved_models"] if n not in results["models"]]:
+  if unscored := [
+    name
+    for name in results["saved_models"]
+    if name not in (*results["models"], "model")
+  ]:
     lines.append(
       f"Saved under models/ and not yet scored: {', '.join(unscored)}. `twinfuzz "
       "evaluate` with this --workdir scores them."

@@ -140,6 +140,8 @@ class ModelScores(ScoreDetails):
   suite: str
   split: str
   path: str | None
+  eps: NotRequired[float]  # Of this evaluation, which may differ from the directory's.
+  norm: NotRequired[str]
   clean: float
   transfer: dict[str, float] | None  # By attack.
   # By attack or threat, and their `worst_case`: None if nothing was attacked.
@@ -220,6 +222,7 @@ class Fuzzing(TypedDict):
   confusions: list[list[int]]
   timeline: list[list[float]]
   stalled_after: NotRequired[float | None]
+  seeds_tried: NotRequired[int]
   fuzzer: str
   subject: str
   seed_split: str
@@ -266,11 +269,13 @@ class Results(TypedDict):
 
   format_version: int
   config: dict[str, Any]  # By flag.
+  settings_used: NotRequired[list[str]]  # Those of the flags that its stages read.
   versions: Versions
   commands: list[list[str]]
   data: Data
   contents: NotRequired[str]
   subject: str
+  subject_shown_as: NotRequired[str]  # "model", if it is the user's own.
   saved_models: dict[str, SavedModel]
   fuzz: Fuzzing | None
   ranking: Ranking | None

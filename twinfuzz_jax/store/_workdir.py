@@ -7,7 +7,7 @@ import hashlib
 import pathlib
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from twinfuzz_jax import _errors, _files
 from twinfuzz_jax.store._results import Versions
@@ -53,6 +53,8 @@ class Evaluation(TypedDict):
   split: str
   path: str | None  # Of a model from outside the directory.
   stages: dict[str, str]  # The names of those that hold its scores, by their kind.
+  eps: NotRequired[float]  # With `norm`, only if they are not the directory's.
+  norm: NotRequired[str]
 
 
 def _digest(path: pathlib.Path) -> str:

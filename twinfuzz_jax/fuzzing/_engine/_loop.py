@@ -292,6 +292,7 @@ class Campaign:
     states = _tables.select(done.seed_state, done.places[live[last]])
     _tables.assign(self._seeds.feedback_state, ids, states)
     self._seeds.visited[ids] = True
+    self.stats.seeds_tried = int(self._seeds.visited[: self._seeds.count].sum())
     self._enqueue(done)
 
   def _enqueue(self, done: _transfers.Done) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from twinfuzz_jax import _plugins, fuzzing, models, store
+from twinfuzz_jax import _plugins, fuzzing, kernels, models, store
 from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
 from twinfuzz_jax.pipeline.inputs import Inputs, Methods
 from twinfuzz_jax.pipeline.settings import FLAGS, Settings, where
@@ -56,6 +56,7 @@ class Job:
     unfinished: The running stage's folder for work in progress.
     candidates: In a sweep, the seed attacks' results that its cells share.
     baseline_rows: The images that --baseline attacked, as rows of the stored split.
+    directory_ball: Set only if `evaluate` scores at another eps or norm than this.
   """
 
   def __init__(
@@ -81,6 +82,7 @@ class Job:
     self.unfinished = self.path(store.UNFINISHED)
     self.candidates: dict[str, fuzzing.CandidateCache] | None = None
     self.baseline_rows: np.ndarray | None = None
+    self.directory_ball: kernels.Budget | None = None
     self._models: dict[str, models.Classifier] = {}
 
   def has(self, stage: str) -> bool:
@@ -125,6 +127,16 @@ class Job:
     if self.inputs.trains_twins or (s.vulnerable and self.has(RESISTANT)):
       return RESISTANT
     return VULNERABLE if self.has(VULNERABLE) and not s.vulnerable else GIVEN
+
+  @property
+  def users_model(self) -> str | None:
+    """The name that a trained --model has in this directory."""
+    return None if self.inputs.trains_twins else self.subject
+
+  def shown(self, name: str) -> str:
+    """What messages call a model: the user's own is `model` in every command."""
+    is_taken = self.inputs.outsider or any(e["path"] for e in self.workdir.evaluations)
+    return GIVEN if name == self.users_model and not is_taken else name
 
   def given(self, name: str) -> models.Classifier | None:
     """The user's own model that goes by this name, if one does."""

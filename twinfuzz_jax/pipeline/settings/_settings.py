@@ -1,7 +1,7 @@
 """Every flag, declared once. Imports no JAX, so that `--help` is quick."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from twinfuzz_jax import _resize
 from twinfuzz_jax.pipeline.settings import _values as v
@@ -104,9 +104,11 @@ class Settings(Values):
     "The module:function that a saved JAX model was made from.", follows=("model",),
     of_model=True, part_of="model")
 
-  eps = Flag[float | None](None, v.number(0), _ALL,
+  # `commands.execute` takes a list apart, so that stages only ever see one number.
+  eps = Flag[float | None](None, cast(Any, v.one_or_more), _ALL,
     "The budget in [0, 1] pixels, such as 8/255. Default: 0.1 for grey images, 8/255 "
-    "for colour up to 64 pixels, else 4/255.", everyday=True, follows=("norm",))
+    "for colour up to 64 pixels, else 4/255. evaluate takes several, and they may "
+    "differ from training's.", everyday=True, follows=("norm",))
   norm = Flag[str]("linf", v.choice("linf", "l2"), _ALL,
     "linf, or l2, which needs --eps.")
   threats = Flag[list[str] | None](None, v.threats, _UNDER_THREATS,
@@ -173,8 +175,8 @@ class Settings(Values):
     "The peak rate. Default: 2e-3 for built-in architectures, 2e-4 for imports, and 25 "
     "times as much under sgd.", computed=True)
   optimizer = Flag[str]("adam", str, _TRAINING,
-    "adam, adamw, sgd, or a module:factory from the rate to any optax transformation.",
-    omit_unset=True, names_contents=True)
+    "adam, adamw, sgd, muon, or a module:factory from the rate to any optax "
+    "transformation.", omit_unset=True, names_contents=True)
   optimizer_args = Flag[dict[str, Any]]({}, v.keywords, _TRAINING,
     "JSON keywords for the optimiser, such as momentum and weight_decay.",
     follows=("optimizer",), part_of="optimizer")
@@ -184,7 +186,7 @@ class Settings(Values):
     "The resistant twin's FGSM and PGD examples, as a share of the training set. "
     "With 0 it is a copy of the vulnerable twin.")
   augment = Flag[list[str]]([], v.names_or_none, _TRAINING,
-    "crop, flip, crop,flip or none.")
+    "Any of crop, small_crop (half as far) and flip, such as crop,flip; or none.")
 
   harden = Flag[bool](True, None, ("run",),
     "Skip hardening.", everyday=True)

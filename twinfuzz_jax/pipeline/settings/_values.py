@@ -24,6 +24,12 @@ def number(low: float = -math.inf, high: float = math.inf) -> Callable[[str], fl
   return parse
 
 
+def one_or_more(text: str) -> float | list[float]:
+  """A number from zero up, or a list of distinct ones."""
+  values = list(dict.fromkeys(map(number(0), text.split(","))))
+  return values if len(values) > 1 else values[0]
+
+
 def whole(low: int, high: float = 2**31 - 1) -> Callable[[str], int]:
   def parse(text: str) -> int:
     value = number()(text)

@@ -100,14 +100,18 @@ def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
   tag = f"{kind}-{split}{limit_of(job, split)}-{job.methods.attack_size}"
   if (rows := _paired_rows(job, split)) is not None:
     tag += f"-{hashed(rows.tolist())['sha256']}"
-  key = job.keys.of("test_dataset", "eps", "norm", "attack_size")
+  key, ball = job.keys.of("test_dataset", "eps", "norm", "attack_size"), {}
+  if job.directory_ball is not None:
+    # In the stages' names and not in their keys, it contradicts no other stage.
+    ball = {name: key.pop(name) for name in ("eps", "norm")}
+    tag += f"-{ball['norm']}-{ball['eps']!r}"
   with_twin, source = key | job.keys.of("vulnerable"), _transfer_source(job, scored)
-  stage = functools.partial(Stage, covered=(*OF_THE_SUITE, "threats"))
+  stage = functools.partial(Stage, covered=(*OF_THE_SUITE, "threats", *ball))
 
   frozen, file = f"freeze/{source}/{tag}", f"stages/frozen-{source}-{tag}.npz"
   if source:
     freeze = functools.partial(_scores.freeze, source=source, split=split, output=file)
-    title = f"Freezing the transfer set on the model `{source}`"
+    title = f"Freezing the transfer set on the model `{job.shown(source)}`"
     job.add(stage(frozen, title, with_twin, freeze, [source], [file]))
 
   evaluations: list[store.Evaluation] = []
@@ -119,7 +123,7 @@ def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
       _scores.score, stage=stages["score"], scored=model, split=split, rows=rows
     )
     title, outputs = (
-      f"{verb} the model `{name}`",
+      f"{verb} the model `{job.shown(name)}`",
       [_summary.pictures_file(stages["score"])],
     )
     own = with_twin if name == VULNERABLE else key
@@ -143,4 +147,6 @@ def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
         "stages": stages,
       }
     )
+    if ball:
+      evaluations[-1] |= {"eps": ball["eps"], "norm": ball["norm"]}
   return evaluations

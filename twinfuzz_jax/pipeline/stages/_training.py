@@ -59,7 +59,8 @@ def _copy(job: Job, name: str) -> store.SavedModel:
 def _add_copy(job: Job, name: str) -> None:
   """Plans a copy of the user's own model, under a twin's name."""
   key, run = job.keys.of("vulnerable", "fine_tune"), functools.partial(_copy, name=name)
-  job.add(Stage(name, f"Copying the {name} model", key, run, [], [f"models/{name}"]))
+  title = f"Copying your model to models/{name}"
+  job.add(Stage(name, title, key, run, [], [f"models/{name}"]))
 
 
 def _craft_examples(job: Job) -> dict[str, int]:

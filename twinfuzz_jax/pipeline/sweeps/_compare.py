@@ -42,7 +42,7 @@ def read_runs(path: pathlib.Path) -> Iterator[report.Run]:
     if "contents" not in results:  # Release 0.1 kept them in its manifest alone.
       results["contents"] = _results.contents(store.Workdir.open(file.parent))
     try:
-      yield report.Run.of(str(path), cast(store.Results, results))
+      yield from report.runs_of(str(path), cast(store.Results, results))
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{file} holds no run's results. {_REMEDY}") from error
 
@@ -54,13 +54,17 @@ def compare(paths: Sequence[str], given: Mapping[str, Any]) -> commands.Outcome:
     raise _errors.InputError(f"There is nothing to compare. {_REMEDY}")
   by = given.get("by", [])
   for name in by:
-    if name.partition(".")[0] not in settings.FLAGS:
+    if name.partition(".")[0] not in (*settings.FLAGS, report.TRAINING_EPS):
       raise _errors.unknown("flag in --by", name, settings.FLAGS)
+  runs = report.with_training_eps(runs)
+  # Asked to score at several eps, a directory needs a table for each.
+  if report.TRAINING_EPS in runs[0].config and len({r.config["eps"] for r in runs}) > 1:
+    by = list(dict.fromkeys([*by, "eps"]))
   order = sorted(settings.FLAGS, key=lambda name: (name != "label", name in _LAST))
   groups = report.pool(runs, by, order, given.get("control"))
 
   folder = pathlib.Path(given.get("workdir") or commands.new_folder())
-  plots = report.comparison_plots(groups)
+  plots = report.comparison_plots(groups, report.swept_curves(runs, by, order, _LAST))
   commands.check_free(folder, "runs", _PAGE, _MARKDOWN, _LATEX, _CSV, "plots")
   results = {
     "format_version": store.FORMAT_VERSION,
