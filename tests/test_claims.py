@@ -1,10 +1,10 @@
-"""The pages of claims and studies say what the kept results do."""
+"""The page of claims says what the kept results do."""
 
 import pathlib
 
 import pytest
 
-from twinfuzz_jax.report._pooling import Estimate
+from twinfuzz_jax.report._estimate import Estimate
 
 
 @pytest.fixture
@@ -15,23 +15,28 @@ def tables(monkeypatch):
   return tables
 
 
-def test_the_pages_are_current(tables):
-  pages = "".join(page.read_text(encoding="utf-8") for page in tables.PAGES)
-  assert all(f"<!-- {name} -->" in pages for name in tables.tables())
-  assert tables.rewritten(pages) == pages
+def test_the_page_is_current(tables):
+  page = tables.PAGE.read_text(encoding="utf-8")
+  assert all(f"<!-- {name} -->" in page for name in tables.tables())
+  assert tables.rewritten(page) == page
 
 
 @pytest.mark.parametrize(
-  ("mean", "reach", "paper", "verdict"),
+  ("interval", "baseline", "paper", "verdict"),
   [
-    (5, 1, 5.5, "holds"),
-    (5, 1, 7, "holds, smaller"),
-    (0, 1, 7, "fails"),
-    (-2, 1, None, "fails"),
-    (0, 1, None, "undecided"),
-    (3, 5, 7, "undecided"),
-    (9, None, 7, "undecided"),
+    ((4, 6), 50, (55.5, 50), "holds"),
+    ((4, 6), 59, (57, 50), "holds, smaller"),
+    ((-1, 1), 50, (57, 50), "fails"),
+    ((-3, -1), 50, None, "fails"),
+    ((-1, 1), 50, None, "undecided"),
+    ((-2, 8), 50, (57, 50), "undecided"),
+    (None, 50, (57, 50), "undecided"),
+    ((-1, 1), 96.7, (77.7, 11.7), "not comparable: baselines differ"),
+    ((4, 6), 39, (55, 50), "not comparable: baselines differ"),
+    ((-1, 1), 96, (95, 88), "not comparable: no room"),
   ],
 )
-def test_a_verdict_follows_the_interval(tables, mean, reach, paper, verdict):
-  assert tables.claims.verdict(Estimate(mean, reach, 3), paper) == verdict
+def test_a_verdict_needs_a_like_baseline(tables, interval, baseline, paper, verdict):
+  gain = Estimate(sum(interval or [9, 9]) / 2, interval, 3)
+  paper = paper and tables.verdicts.Published(*paper)
+  assert tables.verdicts.verdict(gain, baseline, paper) == verdict

@@ -1,69 +1,96 @@
-"""The papers' claims, and how the kept results judge them."""
+"""The papers' claims, each as a difference between two of our kept scores."""
 
+import functools
 import json
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from experiments import RESULTS
 from experiments.papers import measures
-from experiments.papers.measures import Side, attacked, mean, robust, value
-from twinfuzz_jax.report._pooling import Estimate
+from experiments.papers.measures import Side, attacked, mean, minus, robust, value
+from experiments.papers.twinfuzz import published
+from experiments.papers.verdicts import Claim, Published
+
+Method = Callable[[tuple], Side]  # From pairs of a seed attack and a frozen attack.
+
+_SAME = tuple(zip(measures.ATTACKS, measures.ATTACKS, strict=True))
+_ATTACK_NAMES = {"deepfool": "DeepFool", "bim": "BIM", "mim": "MIM"}
 
 
-class Claim(NamedTuple):
-  """That `more` exceeds `less`."""
+def _method(**flags: object) -> Method:
+  return functools.partial(attacked, **flags)
 
-  text: str
-  study: str
-  more: Side
-  less: Side
-  paper: tuple[float | None, ...] = (None, None)  # By data set.
-  scale: int = 100
-  digits: int = 1
-  white_box: bool = True
-  datasets: tuple[str, ...] = measures.SMALL
+
+def _by_attack(
+  text: str,
+  study: str,
+  methods: tuple[Method, Method],
+  names: tuple[str, str] | None = None,
+  pairs: tuple = _SAME,
+  figures: Mapping = published.SAME_ATTACK,
+) -> Iterator[Claim]:
+  """A claim for each pair of attacks. `names` are the two methods' in `figures`."""
+  for i, pair in enumerate(pairs):
+    paper = tuple(
+      names and Published(*(figures[name][dataset][i] for name in names))
+      for dataset in range(len(measures.SMALL))
+    )
+    setting = " to ".join(_ATTACK_NAMES[attack] for attack in dict.fromkeys(pair))
+    sides = (method((pair,)) for method in methods)
+    yield Claim(text, study, *sides, paper, setting=setting)
 
 
 def twinfuzz_claims() -> Iterator[Claim]:
-  ours, study = attacked(fuzzer="twinfuzz"), "same_attack"
-  twin = attacked(of="resistant")
-  yield Claim("It beats the resistant twin", study, ours, twin, (23.7, 22.3))
-  for name, paper in {
-    "robot": (8.7, 11.7),
-    "adapt": (29.3, 24.8),
-    "dlfuzz": (51.0, 52.1),
-    "deepxplore": (44.1, 33.2),
-  }.items():
-    yield Claim(f"It beats `{name}`", study, ours, attacked(fuzzer=name), paper)
-  across = (attacked(measures.CROSSED, fuzzer=name) for name in ("twinfuzz", "robot"))
-  yield Claim("It beats `robot` across attacks", study, *across, (14.3, 23.7))
-  adapt = attacked(fuzzer="adapt")
-  yield Claim("`adapt` harms the twin", study, twin, adapt, (5.7, 2.5))
+  ours, study = _method(fuzzer="twinfuzz"), "same_attack"
+  methods, names = (ours, _method(of="resistant")), ("twinfuzz", "resistant")
+  yield from _by_attack("It beats the resistant twin", study, methods, names)
+  for name in ("robot", "adapt", "dlfuzz", "deepxplore"):
+    methods, names = (ours, _method(fuzzer=name)), ("twinfuzz", name)
+    yield from _by_attack(f"It beats `{name}`", study, methods, names)
+  yield from _by_attack(
+    "It beats `robot` across attacks",
+    study,
+    (ours, _method(fuzzer="robot")),
+    ("twinfuzz", "robot"),
+    measures.CROSSED,
+    published.ACROSS_ATTACKS,
+  )
+  sides = (attacked(of="resistant"), attacked(fuzzer="adapt"))
+  paper = (Published(62.3, 56.7), Published(56.2, 53.7))
+  yield Claim("`adapt` harms the twin", study, *sides, paper, setting="mean")
+
+
+def twinfuzz_controls() -> Iterator[Claim]:
   for text, control in {
-    "retraining on no cases": attacked(of="control"),
-    "the unmutated candidates": attacked(fuzzer="none"),
-    "`noise`": attacked(fuzzer="noise"),
+    "retraining on no cases": _method(of="control"),
+    "the unmutated candidates": _method(fuzzer="none"),
+    "`noise`": _method(fuzzer="noise"),
   }.items():
-    yield Claim(f"Control: it beats {text}", study, ours, control)
-  for text, label, paper in (
-    ("Agreement mining", "NoAM", (12.0, 12.9)),
-    ("SSIM selection", "NoSS", (13.1, 13.2)),
-    ("LIB", "NoLIB", (12.7, 16.9)),
-  ):
-    sides = (attacked(label=name) for name in ("twinfuzz", label))
-    yield Claim(f"{text} helps", "ablations", *sides, paper)
-  text = "On LeNet-4, it beats `robot`"
-  yield Claim(text, "lenet4", ours, attacked(fuzzer="robot"), (8.9, 10.2))
+    methods = (_method(fuzzer="twinfuzz"), control)
+    yield from _by_attack(f"It beats {text}", "same_attack", methods)
+
+
+def twinfuzz_ablations() -> Iterator[Claim]:
+  parts = {"NoAM": "Agreement mining", "NoSS": "SSIM selection", "NoLIB": "LIB"}
+  for label, part in parts.items():
+    names = ("twinfuzz", label)
+    methods = tuple(_method(label=name) for name in names)
+    yield from _by_attack(f"{part} helps", "ablations", methods, names)
+
+
+def twinfuzz_on_other_models() -> Iterator[Claim]:
+  sides = (attacked(fuzzer=name) for name in ("twinfuzz", "robot"))
+  paper = (Published(87.0, 78.1), Published(81.2, 71.0))
+  yield Claim("On LeNet-4, it beats `robot`", "lenet4", *sides, paper, setting="mean")
   by_bim = [attacked((("bim", "bim"),), fuzzer=name) for name in ("twinfuzz", "robot")]
   for study, dataset, paper in (
-    ("cifar10", "cifar10", 11.8),
-    ("imagenet", "imagenet_sample", 4.6),
-    ("pacs", "pacs", 1.7),
+    ("cifar10", "cifar10", Published(42.8, 31.0)),
+    ("imagenet", "imagenet_sample", Published(52.4, 47.8)),
+    ("pacs", "pacs", Published(22.4, 20.7)),
   ):
-    text = "Under BIM, it beats `robot`"
-    yield Claim(text, study, *by_bim, (paper,), datasets=(dataset,))
+    text = "On a ResNet, it beats `robot`"
+    yield Claim(text, study, *by_bim, (paper,), datasets=(dataset,), setting="BIM")
 
 
 def robot_claims() -> Iterator[Claim]:
@@ -87,11 +114,13 @@ def robot_claims() -> Iterator[Claim]:
   faults = [f"On faults from {name}" for name in fuzzed]
   by_fol = mean(*(value(*faults, label=name) for name in ("be_st", "km_st")))
   text = "Table IV: FOL beats DeepGini on fuzzers' faults"
-  yield Claim(
-    text, "fuzzed_tests", by_fol, value(*faults, label="deepgini"), (9.5, 14.1)
-  )
-  ours, adapt = (robust(fuzzer=name) for name in ("robot", "adapt"))
-  yield Claim("RQ3: FOL-Fuzz beats ADAPT", "equal_time", ours, adapt, (13.4, 38.2))
+  paper = (Published(79.35, 69.90), Published(45.20, 31.07))
+  yield Claim(text, "fuzzed_tests", by_fol, value(*faults, label="deepgini"), paper)
+  # Table V gives each method's gain over the model before retraining.
+  ours, start = robust(fuzzer="robot"), robust(of="resistant")
+  gains = (minus(side, start) for side in (ours, robust(fuzzer="adapt")))
+  paper = (Published(49.89, 36.52), Published(54.55, 16.31))
+  yield Claim("RQ3: FOL-Fuzz beats ADAPT", "equal_time", *gains, paper)
   control = robust(of="control")
   yield Claim("Control: it beats retraining on no cases", "equal_time", ours, control)
 
@@ -108,17 +137,17 @@ def cagfuzz_claims() -> Iterator[Claim]:
     )
   )
   for text, other, paper in (
-    ("no cases", value("Clean", label="control"), 12.2),
-    ("FGSM's from another model", foreign, 5.7),
+    ("no cases", value("Clean", label="control"), Published(72.97, 60.73)),
+    ("FGSM's from another model", foreign, Published(72.97, 67.32)),
     ("plain copies", value("Clean", label="copies"), None),
   ):
     text = f"RQ1: on few images, its cases beat {text}"
     yield Claim(text, "few_images", ours, other, (paper, None))
   ours = value("Origins broken", label="cagfuzz")
-  counted = {"scale": 1, "digits": 0, "white_box": False}
-  for name, paper in {"fgsm": 732, "deephunter": 224, "deepxplore": 860}.items():
+  counted = {"scale": 1, "digits": 0, "ceiling": 2000, "white_box": False}
+  for name, theirs in {"fgsm": 162, "deephunter": 670, "deepxplore": 34}.items():
     text, other = f"RQ2: more errors than `{name}`", value("Origins broken", label=name)
-    yield Claim(text, "errors", ours, other, (paper, None), **counted)
+    yield Claim(text, "errors", ours, other, (Published(894, theirs), None), **counted)
   for text, measure, other in (
     ("accuracy on test images and cases", "Test images and cases, epoch 4", "control"),
     ("it more than their origins do", "Test images and cases, epoch 4", "origins"),
@@ -156,39 +185,3 @@ def lbt_claims() -> Iterator[Claim]:
     sides = (value("RAUC", label=f"rate{each}") for each in ("0.03", rate))
     text = f"A rate of 0.03 ranks better than {rate}, by RAUC"
     yield Claim(text, "rate", *sides, white_box=False)
-
-
-def verdict(found: Estimate, paper: float | None) -> str:
-  if found.reach is None:
-    return "undecided"
-  low, high = found.mean - found.reach, found.mean + found.reach
-  smaller = paper is not None and high < paper
-  if low > 0:
-    return "holds, smaller" if smaller else "holds"
-  return "fails" if smaller or high < 0 else "undecided"
-
-
-def judged(claim: Claim, dataset: str, paper: float | None, white_box: bool) -> str:
-  def difference(scores: measures.Scores) -> float:
-    return claim.scale * (claim.more(scores, white_box) - claim.less(scores, white_box))
-
-  found, digits = measures.estimate(claim.study, dataset, difference), claim.digits
-  if found is None:
-    return "" if white_box else "not run"
-  reach = "" if found.reach is None else f" ± {found.reach:.{digits}f}"
-  seeds = {1: " (one seed)", 2: " (two seeds)"}.get(found.seeds, "")
-  return f"{found.mean:+z.{digits}f}{reach}{seeds}: {verdict(found, paper)}"
-
-
-def table(claims: Iterator[Claim]) -> list[str]:
-  lines = ["| Claim | Study | Data | Paper | Ours | Ours, white-box |"]
-  lines.append("|---|---|---|--:|---|---|")
-  for claim in claims:
-    heads = [claim.text, f"`{claim.study}`"]
-    for dataset, paper in zip(claim.datasets, claim.paper, strict=False):
-      cells = [measures.DATASETS[dataset], "" if paper is None else f"{paper:+}"]
-      cells.append(judged(claim, dataset, paper, False))
-      cells.append(judged(claim, dataset, paper, True) if claim.white_box else "")
-      lines.append(f"| {' | '.join([*heads, *cells])} |")
-      heads = ["", ""]
-  return lines

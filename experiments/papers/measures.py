@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from experiments import keep
-from twinfuzz_jax.report._pooling import Estimate
+from twinfuzz_jax.report._estimate import Estimate
 from twinfuzz_jax.report._runs import WHITE_BOX
 
 DATASETS = {
@@ -88,6 +88,10 @@ def value(*measures: str, of: str = "", **flags: object) -> Side:
 
 def mean(*sides: Side) -> Side:
   return lambda *arguments: np.mean([side(*arguments) for side in sides])
+
+
+def minus(more: Side, less: Side) -> Side:
+  return lambda *arguments: more(*arguments) - less(*arguments)
 
 
 def estimate(

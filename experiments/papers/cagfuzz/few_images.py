@@ -4,7 +4,7 @@ python -m experiments.papers.cagfuzz.few_images
 
 Run it after errors.toml, whose CycleGANs it uses. It took 6 minutes of one EPYC core.
 CAGFuzz's cases add under a point, as plain copies do. The figures are in
-docs/studies.md.
+docs/claims.md.
 """
 
 import pathlib

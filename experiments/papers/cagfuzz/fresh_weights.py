@@ -8,7 +8,7 @@ The cases come from test images, as in the paper. Scores are on the other origin
 cases, and on the test images that no added case came from.
 
 It took 5 minutes of one EPYC core. The cases add under a point. The figures are in
-docs/studies.md.
+docs/claims.md.
 """
 
 from collections.abc import Iterator
