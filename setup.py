@@ -84,6 +84,7 @@ setuptools.setup(
       *("dnn-tip", "onnxruntime", "onnxscript", "timm"),
       *("torch==2.13.0", "torchvision", "transformers"),
     ],
+    "docs": ["pdoc>=16"],
     "lint": ["mypy==2.5.0", "ruff==0.17.8"],
     "benchmark": ["torch==2.13.0"],
   },
