@@ -8,27 +8,31 @@ import pathlib
 import sys
 
 import keras
+import numpy as np
 
 from experiments import RESULTS
-from twinfuzz_jax import attacks, data, evaluation, kernels, models
+from twinfuzz_jax import attacks, data, evaluation, kernels, store
 
-folder, test = (
-  pathlib.Path(sys.argv[1], "models/hardened"),
-  data.load("data/mnist").test,
-)
-ours = models.load(folder)
-theirs = keras.saving.load_model(folder / "model.h5", compile=False)
-inputs = (ours, test.images[:500], test.labels[:500], kernels.Budget(0.3))
+ATTACKED = 500
+
+folder = pathlib.Path(sys.argv[1])
+run = store.read(folder)
+config, ours = run.results["config"], run.model("hardened")
+test, budget = data.load(config["dataset"]).test, kernels.Budget(config["eps"])
+theirs = keras.saving.load_model(folder / "models/hardened/model.h5", compile=False)
+inputs = (ours, test.images[:ATTACKED], test.labels[:ATTACKED], budget)
 found = {}
 for name, images in {
   "clean": test.images,
   "pgd": attacks.run(attacks.pgd(), *inputs).images,
 }.items():
-  classes = evaluation.predict(ours, images), theirs.predict(images, 500, 0).argmax(1)
+  # The written-back file expects the same preprocessing as the one that came in.
+  given = (images - np.float32(config["mean"] or 0)) / np.float32(config["std"] or 1)
+  classes = evaluation.predict(ours, images), theirs.predict(given, 500, 0).argmax(1)
   here, in_keras = (
     float((each == test.labels[: len(each)]).mean()) for each in classes
   )
   differing = int((classes[0] != classes[1]).sum())
   found[name] = {"here": here, "in_keras": in_keras, "differing": differing}
 print(text := json.dumps(found, indent=1))
-(RESULTS / "harden_keras.json").write_text(text + "\n")
+(RESULTS / f"{folder.name}_written_back.json").write_text(text + "\n")
