@@ -62,9 +62,9 @@ def _method(results: Results) -> list[Markup]:
   )
   if frozen := entry["transfer_set"]:
     notes.append(
-      f"Transfer: {frozen['size']:,} images attacked once on `{frozen['source']}` and "
-      "frozen. The fuzzing papers call this robust accuracy, but it says little about "
-      "a new attack."
+      f"Transfer: {frozen['size']:,} images attacked once on {_text.frozen_on(entry)} "
+      "and frozen. The fuzzing papers call this robust accuracy, but it says little "
+      "about a new attack."
       + "".join(
         f" {name} is not held to the budget; its median distance is "
         f"{frozen['median_distance'][name]:.3g}."

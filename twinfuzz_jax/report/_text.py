@@ -3,6 +3,7 @@
 import pathlib
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from twinfuzz_jax import evaluation, store
 from twinfuzz_jax.report import _hardening_text, _threat_text
@@ -52,7 +53,7 @@ def threats(results: Results, scores: store.ModelScores | None = None) -> str:
     return _threat_text.describe_all(found)
   if not scores and config.get("threats"):
     return ", ".join(config["threats"])
-  made_at = config | (scores or {})
+  made_at: dict[str, Any] = config | (scores or {})
   return _threat_text.ball(made_at["norm"], made_at["eps"])
 
 
@@ -203,6 +204,14 @@ def _width(interval: Sequence[float], images: int) -> str:
   return f" (95% interval {low} to {high}, on only {images} images)"
 
 
+def frozen_on(entry: store.ModelScores) -> str:
+  """A model from outside shares the name `model` with the directory's own."""
+  assert entry["transfer_set"]
+  source = entry["transfer_set"]["source"]
+  is_namesake = entry["path"] and source == entry["model"]
+  return "the directory's own model" if is_namesake else f"`{source}`"
+
+
 def _headline(results: Results) -> str:
   scored, name = results["models"], leading_model(results)
   entry = scored[name]
@@ -222,7 +231,7 @@ def _headline(results: Results) -> str:
     return line + "."
   low, high = (percent(f(entry["transfer"].values())) for f in (min, max))
   span = low if low == high else f"{low} to {high}"
-  return f"{line} and {span} on attacks frozen on `{entry['transfer_set']['source']}`."
+  return f"{line} and {span} on attacks frozen on {frozen_on(entry)}."
 
 
 def breaking_eps(entry: store.ModelScores) -> str:
