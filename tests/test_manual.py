@@ -40,7 +40,7 @@ def follow(tmp_path, monkeypatch):
   def tutorial(name):
     page = (ROOT / f"docs/tutorial-{name}.md").read_text()
     for file, text in re.findall(
-      r"Save this as `(.*?)`:\s*```\w+\n(.*?)```", page, re.S
+      r"Save\s+this\s+as\s+`(.*?)`:\s*```\w+\n(.*?)```", page, re.S
     ):
       pathlib.Path(file).write_text(text)
     return [

@@ -149,3 +149,11 @@ def test_by_default_it_tries_every_camera_threat_and_the_ball():
   assert list(found) == [*threats.camera((8, 8, 1)), "linf"]
   assert found["shot_noise"]["levels"][0] is None
   assert "Time ran out" in twinfuzz(*SCAN, "--workdir=none", "--max_seconds=0").err
+
+
+def test_a_small_baseline_does_not_cap_the_images_asked_for():
+  score = ("evaluate", *DATA, "--model=meter:f")
+  twinfuzz(*score, "--threats=brightness", "--attack_size=5", "--workdir=few")
+  for name, flags, images in (("same", [], 5), ("more", ["--attack_size=20"], 20)):
+    twinfuzz(*score, "--baseline=few", *flags, f"--workdir={name}")
+    assert results(name)["models"]["model"]["sizes"]["white_box"] == images

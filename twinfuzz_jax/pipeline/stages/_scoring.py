@@ -89,6 +89,9 @@ def _paired_rows(job: Job, split: str) -> np.ndarray | None:
     return None
   test, size = job.inputs.stored_split(split), job.methods.attack_size
   rows = job.baseline_rows[np.isin(job.baseline_rows, test.indices)][:size]
+  if job.settings.attack_size:  # More were asked for than the baseline may have had.
+    others = test.first(size).indices
+    rows = np.concatenate([rows, others[~np.isin(others, rows)]])[:size]
   is_usual = not len(rows) or np.array_equal(rows, test.first(size).indices)
   return None if is_usual else rows
 
