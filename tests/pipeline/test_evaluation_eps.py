@@ -76,6 +76,7 @@ def test_compare_draws_the_curve_of_one_directory(workdir, tmp_path):
   printed = twinfuzz("compare", workdir, f"--workdir={tmp_path}/out").out
   assert all(f"eps={eps}: Means" in printed for eps in (0.02, 0.05, 0.1))
   assert (tmp_path / "out/plots/curve1-white_box_against_eps.svg").exists()
+  assert printed.count("Images broken") == 1
 
 
 def test_the_users_model_has_one_name(first):

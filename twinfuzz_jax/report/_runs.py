@@ -78,7 +78,10 @@ def runs_of(source: str, results: store.Results) -> Iterator[Run]:
   own, fuzz = _config(results), results["fuzz"]
   timeline = [(p[0], p[1], p[4]) for p in (fuzz.get("timeline", ()) if fuzz else ())]
   by_eps = _by_eps.evaluations(results) or {own["eps"]: {}}
+  # Fuzzing ran only once, so its counts must not pass for a curve over these.
+  counted_at = min(by_eps, key=lambda eps: abs(eps - own["eps"]))
   for eps, scored in by_eps.items():
+    counts = _own_values(results) if eps == counted_at else {}
     norm = next((e["norm"] for e in scored.values() if "norm" in e), own["norm"])
     config = own | {"eps": eps, "norm": norm}
     if list(by_eps) != [own["eps"]]:
@@ -87,10 +90,10 @@ def runs_of(source: str, results: store.Results) -> Iterator[Run]:
     yield Run(
       f"{source}, eps={eps:g}" if len(by_eps) > 1 else source,
       config,
-      {"": _own_values(results)} | {k: _model_values(e) for k, e in scored.items()},
+      {"": counts} | {k: _model_values(e) for k, e in scored.items()},
       {"": shared} | {k: shared | _model_terms(e) for k, e in scored.items()},
       results.get("contents", ""),
-      timeline,
+      timeline if counts else (),
     )
 
 
