@@ -174,7 +174,7 @@ def test_the_same_command_redoes_nothing(copy):
   ("arguments", "message"),
   [
     (["run", "--eps=0.2"], "--eps is 0.2 but was 0.1"),
-    (["evaluate", "--eps=8/255"], "--eps"),
+    (["harden", "--eps=8/255"], "--eps"),
     (["evaluate", "--seed=1"], "--seed is 1 but was 0"),
     (["train", "--train_size=500"], "--train_size is 500 but was 1000"),
     (["train", "--model=lenet4"], "--model is lenet4 but was lenet1"),
@@ -420,7 +420,7 @@ def test_resuming_a_branch_takes_nothing_stale_from_its_source(copy, tmp_path):
 
 def test_evaluate_does_not_lose_models_by_branching(copy, tmp_path):
   flags = (f"--from={copy}", f"--workdir={tmp_path}/new")
-  assert "--model=" in twinfuzz("evaluate", *flags, "--eps=0.05", code=2).err
+  assert "--model=" in twinfuzz("evaluate", *flags, "--seed=1", code=2).err
   gated = twinfuzz("evaluate", *flags, "--suite=quick", "--min_clean=0.1").out
   assert "Passed --min_clean=0.1: `hardened`" in gated
 

@@ -31,13 +31,13 @@ def test_each_eps_scores_as_the_library_does(first, twins):
   found, test = results(first[0]), data.load(test_size=200).test
   suite = evaluation.Suite((), [attacks.fgsm()])
   own = [e for e in found["evaluations"] if e["model"] == "vulnerable"]
-  assert [entry["eps"] for entry in own] == [0.1, 0.02, 0.05]
+  assert [entry.get("eps") for entry in own] == [None, 0.02, 0.05]
   expected = {}
   for entry in own:
-    budget = kernels.Budget(entry["eps"])
+    budget = kernels.Budget(entry.get("eps", 0.1))
     scores = evaluation.evaluate(twins[0], test, budget, suite=suite, attack_size=100)
     assert entry["white_box"]["worst_case"] == scores.white_box.value
-    expected[entry["eps"]] = f"{100 * scores.white_box.value:.1f}%"
+    expected[budget.eps] = f"{100 * scores.white_box.value:.1f}%"
   assert len(set(expected.values())) == 3
   rows = [line.split() for line in first[2].out.splitlines()]
   assert ["model", *(expected[eps] for eps in sorted(expected))] in rows
@@ -51,13 +51,13 @@ def test_the_directory_keeps_its_own_eps(workdir):
   twinfuzz("fuzz", "--eps=0.1", f"--workdir={workdir}")
   twinfuzz("evaluate", *SCORE, f"--workdir={workdir}")
   assert results(workdir)["stages"] == stages
-  assert results(workdir)["models"]["resistant"]["eps"] == 0.1
+  assert "eps" not in results(workdir)["models"]["resistant"]
   said = twinfuzz("fuzz", "--eps=0.05", f"--workdir={workdir}", code=2).err
   assert "--eps is 0.05 but was 0.1" in said
 
 
 def test_a_floor_must_hold_at_every_eps(workdir):
-  scores = {e["eps"]: e["white_box"] for e in results(workdir)["evaluations"]}
+  scores = {e.get("eps"): e["white_box"] for e in results(workdir)["evaluations"]}
   floor = f"--min_white_box={scores[0.02]['worst_case']}"
   flags = ("--eps=0.1,0.02", floor, *SCORE, f"--workdir={workdir}")
   said = twinfuzz("evaluate", *flags, code=1).out

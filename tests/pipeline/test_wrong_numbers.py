@@ -160,7 +160,7 @@ def test_a_file_in_the_current_folder_goes_before_an_installed_module():
   assert "Rename it" in twinfuzz(*flags, "--model=json:f", code=2).err
 
 
-@pytest.mark.parametrize("flag", ["--eps=0.05", "--seed=1", "--test_size=30"])
+@pytest.mark.parametrize("flag", ["--seed=1", "--test_size=30"])
 def test_the_advice_for_scoring_under_other_settings_works(flag, tmp_path):
   small = ("--model=lenet1", "--train_size=100", "--test_size=20", "--epochs=1")
   twinfuzz("train", *small, "--workdir=my runs")

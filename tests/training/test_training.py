@@ -151,5 +151,5 @@ def test_a_crop_shifts_by_every_offset_within_its_reach(name, reach):
   dot = jax.numpy.zeros((32, 32, 1)).at[16, 16].set(1)
   keys = jax.random.split(jax.random.key(0), 200)
   moved = jax.vmap(lambda key: training.augment([name], key, dot))(keys)
-  _, rows, columns, _ = np.nonzero(moved)
+  _, rows, columns, _ = np.nonzero(np.asarray(moved))
   assert set(rows - 16) == set(columns - 16) == set(range(-reach, reach + 1))

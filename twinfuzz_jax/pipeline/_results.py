@@ -110,7 +110,7 @@ def _map(function: Callable[..., T], first: _PerImage, *rest: _PerImage) -> Any:
 def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
   stages, right = about["stages"], _per_image(job, about["stages"])
   frozen = job.result(stages["frozen"]) if "frozen" in stages else None
-  details, key = job.result(stages["score"]), job.workdir.stages[stages["score"]].key
+  details = job.result(stages["score"])
   entry: store.ModelScores = _map(lambda r: evaluation.Accuracy.of(r).value, right) | {
     "intervals": _map(lambda r: evaluation.Accuracy.of(r).interval, right),
     "sizes": {
@@ -120,7 +120,6 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
     },
     **{name: details[name] for name in details if name not in _PER_IMAGE},
     "transfer_set": frozen,
-    **{name: key[name] for name in ("eps", "norm") if name in key},
     **{name: value for name, value in about.items() if name != "stages"},
   }
   if entry["transfer"] is None:

@@ -4,19 +4,27 @@ from twinfuzz_jax import store
 from twinfuzz_jax.report import _text, _threat_text
 
 
-def _terms(entry: store.ModelScores) -> tuple[object, ...]:
+def _terms(entry: store.ModelScores, usual_norm: str) -> tuple[object, ...]:
   """What two evaluations must share, to be points on one curve."""
-  names = ("model", "path", "split", "suite", "attacks", "norm", "threats")
-  return (*map(entry.get, names), entry["sizes"]["white_box"])
+  names = ("model", "path", "split", "suite", "attacks", "threats")
+  return (
+    *map(entry.get, names),
+    entry["sizes"]["white_box"],
+    entry.get("norm", usual_norm),
+  )
 
 
 def evaluations(results: store.Results) -> dict[float, dict[str, store.ModelScores]]:
   """By eps and then by model, those on the terms of that model's latest."""
   found: dict[float, dict[str, store.ModelScores]] = {}
+  norm = results["config"]["norm"]
   for name, latest in results["models"].items():
     is_curve = latest["sizes"]["white_box"] and not latest.get("threats")
     every = results.get("evaluations", ()) if is_curve else ()
-    for entry in [*(e for e in every if _terms(e) == _terms(latest)), latest]:
+    for entry in [
+      *(e for e in every if _terms(e, norm) == _terms(latest, norm)),
+      latest,
+    ]:
       found.setdefault(entry.get("eps", results["config"]["eps"]), {})[name] = entry
   return dict(sorted(found.items()))
 

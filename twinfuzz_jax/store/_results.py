@@ -140,7 +140,7 @@ class ModelScores(ScoreDetails):
   suite: str
   split: str
   path: str | None
-  eps: NotRequired[float]  # Of this evaluation, which may differ from the directory's.
+  eps: NotRequired[float]  # With `norm`, only if they are not the directory's.
   norm: NotRequired[str]
   clean: float
   transfer: dict[str, float] | None  # By attack.
