@@ -14,7 +14,6 @@ from experiments.papers.verdicts import Claim, Published
 
 Method = Callable[[tuple], Side]  # From pairs of a seed attack and a frozen attack.
 
-_SAME = tuple(zip(measures.ATTACKS, measures.ATTACKS, strict=True))
 _ATTACK_NAMES = {"deepfool": "DeepFool", "bim": "BIM", "mim": "MIM"}
 
 
@@ -27,7 +26,7 @@ def _by_attack(
   study: str,
   methods: tuple[Method, Method],
   names: tuple[str, str] | None = None,
-  pairs: tuple = _SAME,
+  pairs: tuple = measures.SAME,
   figures: Mapping = published.SAME_ATTACK,
 ) -> Iterator[Claim]:
   """A claim for each pair of attacks. `names` are the two methods' in `figures`."""

@@ -20,6 +20,7 @@ DATASETS = {
 }
 SMALL, SEEDS = ("mnist", "fashion_mnist"), (0, 1, 2)
 ATTACKS, LENETS = ("deepfool", "bim", "mim"), ("lenet1", "lenet4", "lenet5")
+SAME = tuple(zip(ATTACKS, ATTACKS, strict=True))
 CROSSED = (("bim", "deepfool"), ("deepfool", "bim"), ("deepfool", "mim"))
 COVERAGE_FUZZERS = ("deepxplore", "dlfuzz", "adapt")
 # Named for `compare`, which prints every value times 100.
@@ -53,7 +54,7 @@ class Scores:
 Side = Callable[[Scores, bool], float]  # Under the paper's score, or else white-box.
 
 
-def attacked(pairs: tuple = tuple(zip(ATTACKS, ATTACKS, strict=True)), **flags) -> Side:
+def attacked(pairs: tuple = SAME, **flags) -> Side:
   """The mean over pairs of a seed attack and a frozen attack."""
 
   def side(scores: Scores, white_box: bool) -> float:

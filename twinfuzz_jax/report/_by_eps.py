@@ -21,10 +21,8 @@ def evaluations(results: store.Results) -> dict[float, dict[str, store.ModelScor
   for name, latest in results["models"].items():
     is_curve = latest["sizes"]["white_box"] and not latest.get("threats")
     every = results.get("evaluations", ()) if is_curve else ()
-    for entry in [
-      *(e for e in every if _terms(e, norm) == _terms(latest, norm)),
-      latest,
-    ]:
+    alike = [e for e in every if _terms(e, norm) == _terms(latest, norm)]
+    for entry in [*alike, latest]:
       found.setdefault(entry.get("eps", results["config"]["eps"]), {})[name] = entry
   return dict(sorted(found.items()))
 

@@ -1,7 +1,7 @@
 """A comparison's plots: intervals, finds over time, and curves over a swept setting."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,15 +25,20 @@ def _label(measure: str) -> str:
   return _runs.title(measure) + ", %" * (_runs.scale(measure) > 1)
 
 
+def _plotted(measured: Iterable[Mapping[str, object]]) -> list[str]:
+  """Of the measures in these tables, those that get plots."""
+  names = _runs.in_order(name for each in measured for name in each)
+  return [name for name in names if name.startswith(_PLOTTED)]
+
+
 def _intervals(group: Group) -> Iterator[tuple[str, Markup]]:
-  for measure in _runs.in_order(name for c in group.means.values() for name in c):
+  for measure in _plotted(group.means.values()):
     found = {name: c[measure] for name, c in group.means.items() if measure in c}
     points = {
       name: [_runs.scale(measure) * x for x in (e.mean, *(e.interval or [e.mean] * 2))]
       for name, e in found.items()
     }
-    if measure.startswith(_PLOTTED):
-      yield measure, _plots.intervals(points, _label(measure))
+    yield measure, _plots.intervals(points, _label(measure))
 
 
 def mean_timeline(
@@ -59,13 +64,13 @@ def _finds(group: Group) -> Iterator[tuple[str, Markup]]:
 
 def _curves(curves: Curves) -> Iterator[tuple[str, Markup]]:
   every = [point for curve in curves.points.values() for point in curve.values()]
-  for measure in _runs.in_order(name for point in every for name in point):
+  for measure in _plotted(every):
     scale, series = _runs.scale(measure), {}
     for name, curve in curves.points.items():
       means = {x: scale * p[measure].mean for x, p in curve.items() if measure in p}
       if len(means) > 1:
         series[name] = list(means), list(means.values())
-    if series and measure.startswith(_PLOTTED):
+    if series:
       label = ": ".join(filter(None, (curves.title, _label(measure))))
       plot = _plots.lines(series, curves.flag, label, zoom=scale > 1)
       yield f"{measure} against {curves.flag}", plot

@@ -10,12 +10,10 @@ import jax.numpy as jnp
 from twinfuzz_jax import _errors
 
 
-def _crop(parts: int, key: jax.Array, image: jax.Array) -> jax.Array:
+def _crop(parts: int, key: jax.Array, image: jax.Array) -> jax.typing.ArrayLike:
   """Shifts by up to one of so many parts of each side, filling with black."""
   pads = [(side // parts, side // parts) for side in image.shape[:2]]
-  return jnp.asarray(
-    dm_pix.random_crop(key, jnp.pad(image, [*pads, (0, 0)]), image.shape)
-  )
+  return dm_pix.random_crop(key, jnp.pad(image, [*pads, (0, 0)]), image.shape)
 
 
 _AUGMENTATIONS: dict[str, Callable[..., jax.typing.ArrayLike]] = {

@@ -128,15 +128,11 @@ class Job:
       return RESISTANT
     return VULNERABLE if self.has(VULNERABLE) and not s.vulnerable else GIVEN
 
-  @property
-  def users_model(self) -> str | None:
-    """The name that a trained --model has in this directory."""
-    return None if self.inputs.trains_twins else self.subject
-
   def shown(self, name: str) -> str:
     """What messages call a model: the user's own is `model` in every command."""
     is_taken = self.inputs.outsider or any(e["path"] for e in self.workdir.evaluations)
-    return GIVEN if name == self.users_model and not is_taken else name
+    is_users = name == self.subject and not self.inputs.trains_twins
+    return GIVEN if is_users and not is_taken else name
 
   def given(self, name: str) -> models.Classifier | None:
     """The user's own model that goes by this name, if one does."""
