@@ -87,6 +87,13 @@ def test_the_users_model_has_one_name(first):
   assert "vulnerable" in results(workdir)["models"]  # Scripts read this name.
 
 
+@pytest.mark.parametrize("control", ["model", "vulnerable"])
+def test_compare_calls_it_that_too(first, control):
+  printed = twinfuzz("compare", first[0], f"--control={control}").out
+  assert "| model | resistant |" in printed and "Difference from model" in printed
+  assert "vulnerable" not in printed
+
+
 def test_the_page_lists_only_the_settings_in_use(first):
   listed = (first[0] / "report.html").read_text().split("Settings that")[1]
   listed = listed.split("</details>")[0]

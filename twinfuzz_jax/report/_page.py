@@ -10,6 +10,7 @@ import numpy as np
 from twinfuzz_jax import store
 from twinfuzz_jax.report import (
   _classes,
+  _fuzzing_text,
   _gallery,
   _naming,
   _plots,
@@ -157,7 +158,7 @@ def _over_time(fuzz: store.Fuzzing) -> Markup | None:
       f"{fuzz['mutations']:,} mutations in {fuzz['steps']:,} step(s) and "
       f"{fuzz['seconds']:.1f} s, after {fuzz['seed_seconds']:.1f} s to make seeds and "
       f"{fuzz['compile_seconds']:.1f} s to compile. It stopped because "
-      f"{_text.STOPPED[fuzz['stopped_by']]}."
+      f"{_fuzzing_text.STOPPED[fuzz['stopped_by']]}."
     ),
   )
 
@@ -188,7 +189,7 @@ def _filters(fuzz: store.Fuzzing) -> Markup:
     total = sum(removed.values()) + left
     rows: list[Any] = [[start, f"{total:,}", bar(1.0 if total else 0.0)]]
     for name, count in removed.items():
-      why = _text.REMOVED.get(name, "")
+      why = _fuzzing_text.REMOVED.get(name, "")
       if (threshold := fuzz["thresholds"].get(name, 1)) not in (0, 1):
         why = f"{why} (below {threshold:.3g})".strip()
       if count or name in fuzz["remedies"]:

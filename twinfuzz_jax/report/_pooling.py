@@ -15,6 +15,7 @@ BySeed = dict[int, Values]
 
 _MADE_BY_A_METHOD = ("retrained", "hardened", "model")
 _CONTROL = "control"
+_TWINS = ("vulnerable", "resistant")
 _METHODS = ("fuzzer", "hardener", "method", "select", "model")
 
 
@@ -171,6 +172,8 @@ def _group(
   title: str, methods: dict[str, dict[int, Run]], control: str | None
 ) -> Group:
   columns = columns_of(methods)
+  if control in _TWINS and control not in columns and "model" in columns:
+    control = "model"  # The user's model, by the name that its directory stores.
   if control is not None and control not in columns:
     raise _errors.unknown(
       f"--control{f' for {title}' * bool(title)}:", control, columns

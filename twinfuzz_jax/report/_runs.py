@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinfuzz_jax import store
-from twinfuzz_jax.report import _by_eps
+from twinfuzz_jax.report import _by_eps, _naming
 
 Values = dict[str, float]  # By measure.
 
@@ -75,6 +75,7 @@ def _model_terms(entry: store.ModelScores) -> dict[str, Any]:
 
 def runs_of(source: str, results: store.Results) -> Iterator[Run]:
   """A run for each eps at which the directory's models were scored."""
+  results = _naming.for_readers(results)
   own, fuzz = _config(results), results["fuzz"]
   timeline = [(p[0], p[1], p[4]) for p in (fuzz.get("timeline", ()) if fuzz else ())]
   by_eps = _by_eps.evaluations(results) or {own["eps"]: {}}
