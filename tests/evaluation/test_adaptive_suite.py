@@ -44,6 +44,17 @@ def test_it_breaks_exactly_what_a_linear_model_allows(classes, norm, rounds):
   assert (sizes[0], sizes[-1]) == (scores.white_box.correct, 8)
 
 
+def test_an_attack_after_square_does_not_hide_masked_gradients():
+  model, weights, split = linear(2)
+  budget = dividing_budget(boundary_distances(weights, split, 1), "linf")
+  first, last = (attacks.Attack(name, lambda _, image, *rest: image) for name in "ab")
+  strong = attacks.Attack("square", attacks.fgsm().perturb)
+  suite = evaluation.Suite((), [first, strong, last], cascade=True)
+  scores = evaluation.evaluate(model, split, budget, suite=suite)
+  broken = scores.attacked_right.sum() - scores.white_box.correct
+  assert f"broke {broken} of {len(split)} images" in scores.warnings[0]
+
+
 @slow
 def test_square_takes_every_survivor_once_it_has_broken_one(rounds):
   model, weights, split = linear(4)

@@ -261,7 +261,7 @@ def evaluate(
     to_attack = withstood[attack.name] if suite.cascade else right
   predictions = _accuracy.predict(classifier, test, chunk_size=chunk_size)
   warnings += _warnings.about_white_box(
-    classifier, part, budget, withstood, int(bad.sum())
+    classifier, part, budget, withstood, int(bad.sum()), suite.cascade
   )
   warnings += _warnings.about_one_class(test.require_labels(), predictions)
   return Scores(

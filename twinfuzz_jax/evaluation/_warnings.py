@@ -1,5 +1,6 @@
 """Warnings that a white-box score may be too high, after AutoAttack's checks."""
 
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -33,6 +34,7 @@ def about_white_box(
   threat: threats.Threat,
   withstood: Mapping[str, np.ndarray],
   bad_gradients: int,
+  cascade: bool,
 ) -> tuple[str, ...]:
   found = _about_outputs(classifier, attacked.take(slice(2)))
   if bad_gradients and threats.is_ball(threat):
@@ -47,7 +49,9 @@ def about_white_box(
       "can find errors there, so the score may be too high. Use the attack search, and "
       "raise the attack's `samples=48`."
     )
-  others = [right for name, right in withstood.items() if name != "square"]
+  # In a cascade, attacks after Square never saw the images that it broke.
+  choose = itertools.takewhile if cascade else filter
+  others = [withstood[name] for name in choose(lambda n: n != "square", withstood)]
   if others and "square" in withstood:
     missed = np.count_nonzero(np.all(others, 0) & ~withstood["square"])
     if missed > _MASKED * len(attacked):
