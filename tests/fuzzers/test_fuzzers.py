@@ -271,6 +271,21 @@ def test_the_cyclegans_domains_are_balanced_halves(sample):
   assert abs(np.subtract(*counts)).max() <= 1
 
 
+def test_the_cyclegans_domains_may_be_two_classes(sample):
+  labels = sample.train.labels
+  threes, eights = _cyclegan_training.domains_of(sample.train, [3, 8], 0)
+  assert (set(labels[threes]), set(labels[eights])) == ({3}, {8})
+  assert len(threes) + len(eights) == np.isin(labels, [3, 8]).sum()
+  with pytest.raises(InputError, match="class 12, which has no image"):
+    _cyclegan_training.domains_of(sample.train, [3, 12], 0)
+
+
+@pytest.mark.parametrize("classes", [3, "38", [3], [3, 3], [3, "bag"], [3, -1]])
+def test_gan_classes_must_be_two_numbers(classes):
+  with pytest.raises(InputError, match="gan_classes"):
+    fuzzers.cagfuzz(gan_classes=classes)
+
+
 @slow
 def test_cagfuzz_learns_round_trips_and_keeps_the_most_alike(twins, sample):
   fuzzer = fuzzers.cagfuzz(

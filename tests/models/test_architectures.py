@@ -10,7 +10,7 @@ from zoo_references import assert_close, images_for, library, torch_logits
 
 from twinfuzz_jax import _errors, data, fuzzers, fuzzing, kernels, models, training
 from twinfuzz_jax.models import _finetune
-from twinfuzz_jax.models._zoo import _blocks, _builtin, _vit
+from twinfuzz_jax.models._zoo import _blocks, _builtin, _convnet, _vit
 
 slow = pytest.mark.slow
 
@@ -72,6 +72,27 @@ def test_lenets_have_deepxplores_neurons(architecture, total):
   assert sum(x.shape[-1] for x in network(architecture, 28, 10, 1).layers) == total
 
 
+def test_the_tone_curve_joins_its_knots_and_is_never_flat():
+  curve, x = _convnet.ToneCurve(), jnp.linspace(0, 1, 257)
+  np.testing.assert_allclose(curve(x), x, atol=1e-6)
+  logits = 10 * np.random.default_rng(0).standard_normal(20, np.float32)
+  curve.bias[...] = jnp.asarray(logits)
+  rises = 0.9 * np.exp(logits) / np.exp(logits).sum() + 0.1 / 20
+  expected = np.interp(x, np.linspace(0, 1, 21), [0, *rises.cumsum()])
+  np.testing.assert_allclose(curve(x), expected, atol=1e-5)
+  assert jax.grad(lambda x: curve(x).sum())(x).min() > 0.0999
+
+
+def test_a_fresh_tone_curve_changes_nothing_and_is_learnt(tmp_path):
+  toned = models.create("convnet4_tone", (8, 8, 1), 2)
+  plain, images = models.create("convnet4", (8, 8, 1), 2), images_for(toned)
+  plain = plain.replace(params={name: toned.params[name] for name in plain.params})
+  np.testing.assert_allclose(toned(images), plain(images), atol=1e-5)
+  split = data.from_arrays(images, np.array([0, 1]))
+  models.save(training.train(toned, split, training.Recipe(epochs=2)), tmp_path / "m")
+  assert np.ptp(models.load(tmp_path / "m").params["tone/bias"]) > 0
+
+
 def test_vggs_have_the_papers_neurons():
   assert sum(x.shape[-1] for x in network("vgg19", 224, 1000).layers) == 16168
   assert widths(network("vgg16", 32, 10).layers, "conv", "dense") == 12426
@@ -87,7 +108,7 @@ def test_layer_tables_are_complete_on_small_images(architecture, side, channels)
   assert len({layer.name for layer in layers}) == len(layers)
   assert all(min(layer.shape) > 0 for layer in layers)
   listed = [key for layer in layers for key in layer.weights]
-  assert sorted(listed) == sorted(params.keys() - {"token", "positions"})
+  assert sorted(listed) == sorted(params.keys() - {"token", "positions", "tone/bias"})
   for layer in layers:
     for key in layer.weights:
       assert params[key].shape[layer.unit_axis] == layer.shape[-1]

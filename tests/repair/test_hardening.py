@@ -9,7 +9,7 @@ from flax import nnx
 from scipy import special
 
 from twinfuzz_jax import data, evaluation, kernels, models, repair, training
-from twinfuzz_jax.repair import _checks, _corpus, _harden
+from twinfuzz_jax.repair import _checks, _corpus, _harden, _hardeners
 from twinfuzz_jax.training import _augment
 
 BUDGET, SHAPE = kernels.Budget(0.1), (8, 8, 1)
@@ -47,6 +47,13 @@ def test_the_corpus_carries_each_mutants_progress_between_epochs():
   states = _harden.states(first, split, split[:0], BUDGET, hardener, recipe)
   for share, progress in zip((0.25, 0.5, 0.75, 1, 1), states, strict=True):
     np.testing.assert_allclose(progress.offsets, share * worst, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["pgd", "fast_fgsm", "trades"])
+def test_a_baselines_eps_grows_over_its_ramp(name):
+  part = _hardeners.Part(getattr(repair, name)(ramp=0.5), BUDGET)
+  eps = _harden._ramped(part, np.arange(8), 8).eps
+  np.testing.assert_allclose(eps / BUDGET.eps, [0.25, 0.5, 0.75, *[1] * 5], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["pgd", "fast_fgsm", "trades"])

@@ -1,5 +1,6 @@
 """CAGFuzz (Zhang et al., 2022): round trips through a CycleGAN, guided by coverage."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -64,6 +65,7 @@ def cagfuzz(
   gan_steps: int = 1500,
   gan_batch_size: int = 8,
   gan_learning_rate: float = 2e-3,
+  gan_classes: Sequence[int] | None = None,
 ) -> fuzzing.Fuzzer:
   """Keeps the round trips whose deep features stay closest. It ignores eps.
 
@@ -87,6 +89,8 @@ def cagfuzz(
     gan_steps: Of its training.
     gan_batch_size: Images of each domain in one step.
     gan_learning_rate: Adam's.
+    gan_classes: The numbers of two classes to translate between, as the authors' code
+      does. By default, as their paper says, two random halves of the data.
 
   Example:
     >>> fuzzers.cagfuzz(noise=0, children=1).mutator.children
@@ -96,7 +100,9 @@ def cagfuzz(
   _errors.check_number("temperature of cagfuzz", temperature, 1e-6)
   _errors.check_number("noise of cagfuzz", noise or 0, 0)
   gan = training.CycleGAN(gan_width, gan_size)
-  recipe = training.CycleGANRecipe(gan_steps, gan_batch_size, gan_learning_rate)
+  recipe = training.CycleGANRecipe(
+    gan_steps, gan_batch_size, gan_learning_rate, gan_classes
+  )
   given = (
     {}
     if features in models.ARCHITECTURES

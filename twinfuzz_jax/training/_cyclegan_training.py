@@ -1,7 +1,8 @@
-"""Trains a CycleGAN between two class-balanced halves of a data set."""
+"""Trains a CycleGAN between two halves of a data set, or two of its classes."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +26,20 @@ class CycleGANRecipe:
   steps: int
   batch_size: int
   learning_rate: float
+  # The repr names checkpoints, so it must stay as it was without this.
+  classes: Sequence[int] | None = dataclasses.field(default=None, repr=False)
 
   def __post_init__(self) -> None:
     _errors.check_number("gan_steps", self.steps, 1, whole=True)
     _errors.check_number("gan_batch_size", self.batch_size, 1, whole=True)
     _errors.check_number("gan_learning_rate", self.learning_rate, 0)
+    if (pair := self.classes) is not None:
+      if not isinstance(pair, list | tuple) or len(pair) != 2 or pair[0] == pair[1]:
+        raise _errors.InputError(
+          f"gan_classes must be the numbers of two classes, such as [3, 8], not {pair}."
+        )
+      for number in pair:
+        _errors.check_number("Each of gan_classes", number, 0, whole=True)
 
 
 def halves(split: data.Split, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -37,6 +47,19 @@ def halves(split: data.Split, seed: int) -> tuple[np.ndarray, np.ndarray]:
   if split.labels is not None:
     order = order[np.argsort(split.labels[order], kind="stable")]
   return order[::2], order[min(1, len(order) - 1) :: 2]
+
+
+def domains_of(
+  split: data.Split, classes: Sequence[int] | None, seed: int
+) -> Sequence[np.ndarray]:
+  """The rows of the two domains."""
+  if classes is None:
+    return halves(split, seed)
+  domains = [np.flatnonzero(split.require_labels() == number) for number in classes]
+  for number, rows in zip(classes, domains, strict=True):
+    if not len(rows):
+      raise _errors.InputError(f"gan_classes names class {number}, which has no image.")
+  return domains
 
 
 def losses(
@@ -92,13 +115,14 @@ def train_cyclegan(
   gan: CycleGAN, split: data.Split, recipe: CycleGANRecipe, seed: int
 ) -> Weights:
   """The two generators. The rate falls to zero over the second half."""
-  channels, domains = split.image_shape[2], halves(split, seed)
+  channels, domains = split.image_shape[2], domains_of(split, recipe.classes, seed)
   weights = tuple(gan.init(kind, channels, seed) for kind in (Generator, Discriminator))
   devices = _chunks.mesh(2)
 
   def inputs() -> list[str]:
     # Checkpoints are named after this text, which has the class's name as "Recipe".
-    return [repr(recipe).removeprefix("CycleGAN"), split.fingerprint()]
+    named = [repr(recipe).removeprefix("CycleGAN"), split.fingerprint()]
+    return [*named, *map(str, recipe.classes or ())]
 
   def batch(number: int) -> tuple[jax.Array, jax.Array]:
     rng = np.random.default_rng([seed, number])

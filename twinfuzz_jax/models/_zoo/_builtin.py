@@ -33,7 +33,8 @@ _SHALLOW: dict[str, Callable[..., nnx.Module]] = {
   "lenet5": functools.partial(_lenet.LeNet, filters=(6, 16), hidden=(120, 84)),
   "resnet20": _resnet.ResNet20,
 }
-_MODULES: dict[str, Callable[..., nnx.Module]] = _SHALLOW | {
+# These have a form for small images, and one for large ones.
+_BY_SIZE: dict[str, Callable[..., nnx.Module]] = {
   "resnet18": functools.partial(
     _resnet.ResNet, block=_resnet.BasicBlock, depths=(2, 2, 2, 2), width=64
   ),
@@ -44,7 +45,12 @@ _MODULES: dict[str, Callable[..., nnx.Module]] = _SHALLOW | {
   "inception_v3": _inception.InceptionV3,
   "vit_tiny": functools.partial(_vit.ViT, width=192, heads=3, hidden=768),
   "vit_base": functools.partial(_vit.ViT, width=768, heads=12, hidden=3072),
+}
+_MODULES: dict[str, Callable[..., nnx.Module]] = {
+  **_SHALLOW,
+  **_BY_SIZE,
   "convnet4": _convnet.ConvNet4,
+  "convnet4_tone": functools.partial(_convnet.ConvNet4, tone=True),
 }
 ARCHITECTURES = tuple(_MODULES)
 
@@ -54,7 +60,7 @@ Shapes = dict[str, jax.ShapeDtypeStruct]
 
 def _settings(architecture: str, side: int) -> Settings:
   """The form of an architecture that suits images with this shorter side."""
-  if architecture in _SHALLOW or architecture == "convnet4":
+  if architecture not in _BY_SIZE:
     return ()
   if architecture.startswith("vit"):
     return (("patch", _vit.patch_size(side)),)

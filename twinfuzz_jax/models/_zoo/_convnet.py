@@ -1,9 +1,39 @@
 """A network for small images with the capacity that robustness needs."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from twinfuzz_jax.models._zoo import _blocks
+
+_SEGMENTS = 20
+_LEAST_SLOPE = 0.1
+
+
+class ToneCurve(nnx.Module):
+  """A learnt curve that every pixel goes through: piecewise linear, from 0 to 1.
+
+  Hardening makes it flat at the grey levels that most pixels have, so that a small
+  change to them does little. It never becomes quite flat, which would hide the
+  gradient from attacks.
+  """
+
+  def __init__(self) -> None:
+    self.bias = nnx.Param(jnp.zeros(_SEGMENTS))  # The logits of the segments' rises.
+
+  def rises(self) -> jax.Array:
+    learnt = jax.nn.softmax(self.bias[...])
+    return (1 - _LEAST_SLOPE) * learnt + _LEAST_SLOPE / _SEGMENTS
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    rises = self.rises()
+    intercepts = rises.cumsum() - rises * jnp.arange(1, _SEGMENTS + 1)
+    segment = jnp.clip((x * _SEGMENTS).astype(int), 0, _SEGMENTS - 1)
+
+    def of_segment(table: jax.Array) -> jax.Array:
+      return table.at[segment].get(mode="promise_in_bounds")
+
+    return of_segment(intercepts) + of_segment(rises) * _SEGMENTS * x
 
 
 class ConvNet4(nnx.Module):
@@ -14,10 +44,16 @@ class ConvNet4(nnx.Module):
   """
 
   def __init__(
-    self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs
+    self,
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    *,
+    rngs: nnx.Rngs,
+    tone: bool = False,
   ) -> None:
     height, width, channels = input_shape
     _blocks.check_size("convnet4", input_shape, 8)
+    self.tone = ToneCurve() if tone else None
     self.conv1 = _blocks.ConvPool(channels, 32, 5, rngs=rngs)
     self.conv2 = _blocks.ConvPool(32, 32, 3, rngs=rngs)
     self.conv3 = _blocks.Conv(32, 64, 3, rngs=rngs)
@@ -26,6 +62,7 @@ class ConvNet4(nnx.Module):
     self.head = nnx.Linear(128, num_classes, rngs=rngs)
 
   def __call__(self, x: jax.Array, run: _blocks.Pass) -> jax.Array:
+    x = self.tone(x) if self.tone else x
     x = self.conv2.pooled(self.conv1.pooled(x, run), run)
     x = run.record("conv", nnx.relu(self.conv3(x)), self.conv3)
     x = jax.lax.collapse(self.conv4.pooled(x, run), 1)
