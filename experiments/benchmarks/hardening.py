@@ -40,7 +40,8 @@ def seconds_per_epoch(twins: pathlib.Path) -> dict[str, float]:
   model = models.load(twins / "models/resistant")
   train = data.load("data/fashion_mnist").train[:59000]
   recipe, budget = training.Recipe(epochs=1, batch_size=128), kernels.Budget(0.1)
-  hardeners, times = {name: getattr(repair, name)() for name in RUNS}, {}
+  hardeners = {name: repair.named_hardener(name, {}, budget) for name in RUNS}
+  times = {}
   for _ in range(6):
     for name, hardener in hardeners.items():
       part = train[: 128 * (44 if hardener.mutator.children > 2 else 132)]
