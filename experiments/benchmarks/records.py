@@ -59,7 +59,6 @@ def score(model: models.Classifier, split: data.Split, eps: float, size: int) ->
     "white_box": after_each | {"worst_case": scores.white_box.value},
     "interval": scores.white_box.interval,
     "sizes": {"clean": scores.clean.size, "white_box": scores.white_box.size},
-    "warnings": scores.warnings,
   }
 
 
