@@ -14,8 +14,8 @@ def for_readers(results: store.Results) -> store.Results:
 
   Once it has a twin, a directory stores it as `vulnerable` or `resistant`.
   """
-  stored = results["subject"]
-  if (shown := results.get("subject_shown_as", stored)) == stored:
+  shown = results.get("subject_shown_as")
+  if shown is None or shown == (stored := results["subject"]):
     return results
 
   def name(value: Any) -> Any:
