@@ -6,6 +6,7 @@ import re
 import pytest
 from commands import BRIEF, SMALL, twinfuzz
 
+from twinfuzz_jax import data, fuzzers, fuzzing, kernels, models
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.pipeline import _estimate
 
@@ -45,3 +46,15 @@ def test_progress_in_a_log_file_is_plain_lines(monkeypatch, capsys, caplog):
     "2",
   ]
   assert not end
+
+
+def test_fuzzing_with_no_number_of_cases_shows_a_plain_count(
+  monkeypatch, capsys, caplog
+):
+  monkeypatch.setattr(_progress, "_LOG_SECONDS", 0)
+  caplog.set_level(logging.INFO, _progress.log.name)
+  split = data.load("sample").test[:8]
+  model = models.create("lenet1", split.image_shape, 10)
+  options = fuzzing.Options(max_mutations=8, batch_size=8, seed_attack=())
+  fuzzing.fuzz(fuzzers.none(), model, split, kernels.Budget(0.1), options)
+  assert re.search(r"\d images broken: \d+ cases", capsys.readouterr().err)

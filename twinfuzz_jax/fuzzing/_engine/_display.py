@@ -37,7 +37,8 @@ class Display:
     stats, done = self._stats, self._stats.cases
     if self._by_images:
       done = stats.candidates - stats.seeds + int(self._seeds.retired.sum())
-    self._bar.set_description(f"{stats.origins_broken:,} images broken", refresh=False)
+    broken = f"{stats.origins_broken:,} images broken"
+    self._bar.set_description_str(broken, refresh=False)
     self._bar.update(done - self._bar.n)
     if self._tells_stall and stats.stalled_after is not None:
       self._tells_stall = False
