@@ -6,6 +6,8 @@ A sweep's finished cells join those that are kept already, in a file that `twinf
 compare` reads.
 """
 
+import fcntl
+import itertools
 import json
 import os
 import pathlib
@@ -41,19 +43,21 @@ def cells(sweep: str) -> list[Run]:
 
 
 def values(scores: evaluation.Scores) -> dict[str, float]:
-  transfer = {f"{_runs.TRANSFER}, {k}": v.value for k, v in scores.transfer.items()}
+  frozen = scores.transfer or {}
+  transfer = {f"{_runs.TRANSFER}, {k}": v.value for k, v in frozen.items()}
   clean, white_box = scores.clean.value, scores.white_box.value
   return {_runs.CLEAN: clean, **transfer, _runs.WHITE_BOX: white_box}
 
 
-def row(config: dict, label: str, found: dict[str, float], terms: dict) -> Run:
-  """One seed of a column that a script has measured."""
+def row(
+  config: dict, label: str, found: dict[str, float], terms: dict, **flags: list[str]
+) -> Run:
+  """One seed of a column that a script has measured. `flags` tell like ones apart."""
   own = {name: config[name] for name in ("dataset", "model", "eps", "norm", "seed")}
-  source = (
-    f"{pathlib.Path(own['dataset']).name},{own['model']},seed={own['seed']},{label}"
-  )
+  parts = [pathlib.Path(own["dataset"]).name, own["model"], f"seed={own['seed']}"]
+  source = ",".join([*parts, *itertools.chain(*flags.values()), label])
   found = {name: float(value) for name, value in found.items()}
-  return Run(source, own | {"label": label}, {"": found}, {"": terms})
+  return Run(source, own | flags | {"label": label}, {"": found}, {"": terms})
 
 
 def kept(study: str) -> list[Run]:
@@ -63,7 +67,7 @@ def kept(study: str) -> list[Run]:
 
 def add(study: str, runs: Iterable[Run]) -> None:
   """A run replaces any of the same source. Flags at their defaults are left out."""
-  every = {run.source: run for run in kept(study)}
+  new = {}
   for run in runs:
     config = {
       name: value
@@ -73,10 +77,13 @@ def add(study: str, runs: Iterable[Run]) -> None:
       or value != settings.FLAGS[name].default
     }
     run = Run(*_portable(run._replace(config=config, timeline=())))
-    every[run.source] = run
+    new[run.source] = run
   head = {"format_version": 1, "versions": engine.versions()}
-  lines = (json.dumps(run._asdict(), separators=(",", ":")) for run in every.values())
-  _write(RESULTS / "studies" / f"{study}.json", head, lines)
+  with open(__file__, "rb") as lock:  # Another process may be adding another seed.
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    every = {run.source: run for run in kept(study)} | new
+    lines = (json.dumps(r._asdict(), separators=(",", ":")) for r in every.values())
+    _write(RESULTS / "studies" / f"{study}.json", head, lines)
 
 
 def main(folder: pathlib.Path) -> None:
