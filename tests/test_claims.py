@@ -1,4 +1,4 @@
-"""The page of claims says what the kept results do."""
+"""The generated tables say what the kept results do."""
 
 import pathlib
 
@@ -15,10 +15,10 @@ def tables(monkeypatch):
   return tables
 
 
-def test_the_page_is_current(tables):
-  page = tables.PAGE.read_text(encoding="utf-8")
-  assert all(f"<!-- {name} -->" in page for name in tables.tables())
-  assert tables.rewritten(page) == page
+def test_the_pages_are_current(tables):
+  pages = "".join(page.read_text(encoding="utf-8") for page in tables.PAGES)
+  assert all(f"<!-- {name} -->" in pages for name in tables.tables())
+  assert tables.rewritten(pages) == pages
 
 
 @pytest.mark.parametrize(

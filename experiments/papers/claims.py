@@ -1,81 +1,79 @@
 """The papers' claims, each as a difference between two of our kept scores."""
 
-import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from experiments import RESULTS
 from experiments.papers import measures
+from experiments.papers.cagfuzz.readings import READINGS
 from experiments.papers.measures import Side, attacked, mean, minus, robust, value
 from experiments.papers.twinfuzz import published
 from experiments.papers.verdicts import Claim, Published
 
-Method = Callable[[tuple], Side]  # From pairs of a seed attack and a frozen attack.
-
 _ATTACK_NAMES = {"deepfool": "DeepFool", "bim": "BIM", "mim": "MIM"}
+_CONTROLS = {
+  "control": "retraining on no cases",
+  "none": "the unmutated candidates",
+  "noise": "`noise`",
+}
+_PARTS = {"NoAM": "Agreement mining", "NoSS": "SSIM selection", "NoLIB": "LIB"}
 
 
-def _method(**flags: object) -> Method:
-  return functools.partial(attacked, **flags)
-
-
-def _by_attack(
+def _in_regime(
   text: str,
-  study: str,
-  methods: tuple[Method, Method],
-  names: tuple[str, str] | None = None,
+  labels: tuple[str, str],
   pairs: tuple = measures.SAME,
   figures: Mapping = published.SAME_ATTACK,
 ) -> Iterator[Claim]:
-  """A claim for each pair of attacks. `names` are the two methods' in `figures`."""
-  for i, pair in enumerate(pairs):
-    paper = tuple(
-      names and Published(*(figures[name][dataset][i] for name in names))
-      for dataset in range(len(measures.SMALL))
-    )
-    setting = " to ".join(_ATTACK_NAMES[attack] for attack in dict.fromkeys(pair))
-    sides = (method((pair,)) for method in methods)
-    yield Claim(text, study, *sides, paper, setting=setting)
+  """A claim for each pair of a seed attack and a frozen attack."""
+  for i, (seeds_from, scored_by) in enumerate(pairs):
+    paper, sides = (None, None), []
+    if set(labels) <= set(figures):
+      paper = tuple(
+        Published(*(figures[x][data][i] for x in labels)) for data in (0, 1)
+      )
+    for label in labels:
+      has_cases = label not in ("resistant", "control")
+      flags = {"seed_attack": [seeds_from]} if has_cases else {}
+      sides.append(value(f"Transfer, {scored_by}", label=label, **flags))
+    names = (_ATTACK_NAMES[x] for x in dict.fromkeys((seeds_from, scored_by)))
+    yield Claim(text, "authors_regime", *sides, paper, setting=" to ".join(names))
 
 
 def twinfuzz_claims() -> Iterator[Claim]:
-  ours, study = _method(fuzzer="twinfuzz"), "same_attack"
-  methods, names = (ours, _method(of="resistant")), ("twinfuzz", "resistant")
-  yield from _by_attack("It beats the resistant twin", study, methods, names)
+  yield from _in_regime("It beats the resistant twin", ("twinfuzz", "resistant"))
+  longer = "twinfuzz, 10 epochs"
+  figures = published.SAME_ATTACK | {longer: published.SAME_ATTACK["twinfuzz"]}
+  text = "The same, retrained for ten epochs"
+  yield from _in_regime(text, (longer, "resistant"), measures.SAME[:1], figures)
   for name in ("robot", "adapt", "dlfuzz", "deepxplore"):
-    methods, names = (ours, _method(fuzzer=name)), ("twinfuzz", name)
-    yield from _by_attack(f"It beats `{name}`", study, methods, names)
-  yield from _by_attack(
-    "It beats `robot` across attacks",
-    study,
-    (ours, _method(fuzzer="robot")),
-    ("twinfuzz", "robot"),
-    measures.CROSSED,
-    published.ACROSS_ATTACKS,
-  )
-  sides = (attacked(of="resistant"), attacked(fuzzer="adapt"))
-  paper = (Published(62.3, 56.7), Published(56.2, 53.7))
-  yield Claim("`adapt` harms the twin", study, *sides, paper, setting="mean")
+    yield from _in_regime(f"It beats `{name}`", ("twinfuzz", name))
+
+
+def twinfuzz_across_attacks() -> Iterator[Claim]:
+  crossed = (measures.CROSSED, published.ACROSS_ATTACKS)
+  yield from _in_regime("It beats `robot`", ("twinfuzz", "robot"), *crossed)
 
 
 def twinfuzz_controls() -> Iterator[Claim]:
-  for text, control in {
-    "retraining on no cases": _method(of="control"),
-    "the unmutated candidates": _method(fuzzer="none"),
-    "`noise`": _method(fuzzer="noise"),
-  }.items():
-    methods = (_method(fuzzer="twinfuzz"), control)
-    yield from _by_attack(f"It beats {text}", "same_attack", methods)
+  for label, text in _CONTROLS.items():
+    yield from _in_regime(f"It beats {text}", ("twinfuzz", label))
 
 
 def twinfuzz_ablations() -> Iterator[Claim]:
-  parts = {"NoAM": "Agreement mining", "NoSS": "SSIM selection", "NoLIB": "LIB"}
-  for label, part in parts.items():
-    names = ("twinfuzz", label)
-    methods = tuple(_method(label=name) for name in names)
-    yield from _by_attack(f"{part} helps", "ablations", methods, names)
+  for label, part in _PARTS.items():
+    yield from _in_regime(f"{part} helps", ("twinfuzz", label))
+
+
+def twinfuzz_with_our_defaults() -> Iterator[Claim]:
+  for label, text in (_CONTROLS | {"robot": "`robot`"}).items():
+    other = attacked(of=label) if label == "control" else attacked(fuzzer=label)
+    yield Claim(f"It beats {text}", "same_attack", attacked(fuzzer="twinfuzz"), other)
+  for label, part in _PARTS.items():
+    sides = (attacked(label=name) for name in ("twinfuzz", label))
+    yield Claim(f"{part} helps", "ablations", *sides)
 
 
 def twinfuzz_on_other_models() -> Iterator[Claim]:
@@ -125,8 +123,13 @@ def robot_claims() -> Iterator[Claim]:
 
 
 def cagfuzz_claims() -> Iterator[Claim]:
+  for label, reading in READINGS.items():
+    yield from (claim._replace(setting=reading) for claim in _of_cagfuzz(label))
+
+
+def _of_cagfuzz(label: str) -> Iterator[Claim]:
   lenets = measures.LENETS
-  ours = value("Clean", label="cagfuzz")
+  ours = value("Clean", label=label)
   foreign = mean(
     *(
       value("Clean", model=a, label=f"fgsm on {b}")
@@ -142,18 +145,22 @@ def cagfuzz_claims() -> Iterator[Claim]:
   ):
     text = f"RQ1: on few images, its cases beat {text}"
     yield Claim(text, "few_images", ours, other, (paper, None))
-  ours = value("Origins broken", label="cagfuzz")
+  ours = value("Origins broken", label=label)
   counted = {"scale": 1, "digits": 0, "ceiling": 2000, "white_box": False}
   for name, theirs in {"fgsm": 162, "deephunter": 670, "deepxplore": 34}.items():
     text, other = f"RQ2: more errors than `{name}`", value("Origins broken", label=name)
     yield Claim(text, "errors", ours, other, (Published(894, theirs), None), **counted)
+  every_child = value("Origins broken", label=f"{label}, all children")
+  text = "Keeping every similar child finds more errors than keeping five"
+  yield Claim(text, "errors", every_child, ours, **counted)
+  flags = {"model": "lenet5", "reading": [label]}
   for text, measure, other in (
     ("accuracy on test images and cases", "Test images and cases, epoch 4", "control"),
     ("it more than their origins do", "Test images and cases, epoch 4", "origins"),
     ("it after one epoch", "Test images and cases, epoch 1", "control"),
     ("clean accuracy", "Clean", "control"),
   ):
-    sides = (value(measure, model="lenet5", label=name) for name in ("cagfuzz", other))
+    sides = (value(measure, label=name, **flags) for name in ("cagfuzz", other))
     text, final = f"RQ3: its cases raise {text}", measure.endswith("epoch 4")
     yield Claim(text, "fresh_weights", *sides, white_box=final)
 

@@ -96,11 +96,14 @@ def minus(more: Side, less: Side) -> Side:
 
 
 def estimate(
-  study: str, dataset: str, figure: Callable[[Scores], float]
+  study: str,
+  dataset: str,
+  figure: Callable[[Scores], float],
+  limits: tuple[float, float] = (-np.inf, np.inf),
 ) -> Estimate | None:
   """Over the seeds that have been run, if any has."""
   found = []
   for seed in SEEDS:
     with contextlib.suppress(LookupError):
       found.append(figure(Scores(study, dataset, seed)))
-  return Estimate.of(found) if found else None
+  return Estimate.of(found, limits) if found else None

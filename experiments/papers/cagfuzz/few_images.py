@@ -2,9 +2,7 @@
 
 python -m experiments.papers.cagfuzz.few_images
 
-Run it after errors.toml, whose CycleGANs it uses. It took 6 minutes of one EPYC core.
-CAGFuzz's cases add under a point, as plain copies do. The figures are in
-docs/claims.md.
+Run it after errors.toml, whose CycleGANs it uses. The figures are in docs/claims.md.
 """
 
 import pathlib
@@ -14,6 +12,7 @@ import numpy as np
 
 from experiments import keep
 from experiments.papers.cagfuzz import fgsm
+from experiments.papers.cagfuzz.readings import READINGS, cells_of
 from twinfuzz_jax import (
   data,
   evaluation,
@@ -29,7 +28,7 @@ from twinfuzz_jax.report import Run
 MODELS, ATTACKED = ("lenet1", "lenet4", "lenet5"), 200
 
 
-def measure(run: Run) -> Iterator[Run]:
+def measure(run: Run, *other_readings: Run) -> Iterator[Run]:
   dataset, seed = data.load(run.config["dataset"]), run.config["seed"]
   rng, labels = np.random.default_rng(seed), dataset.train.labels
   rows = [rng.choice(np.flatnonzero(labels == c), 10, False) for c in range(10)]
@@ -46,10 +45,12 @@ def measure(run: Run) -> Iterator[Run]:
     return data.from_arrays(cases.images, cases.labels)
 
   plain, by_fgsm = {name: trained(name) for name in MODELS}, fgsm.fuzzer()
-  prepared = store.read_prepared(pathlib.Path(run.source, "stages/prepared"))
   added = {"control": few[:0], "copies": few}
   added |= {f"fgsm on {name}": cases_of(by_fgsm, name) for name in MODELS}
-  added["cagfuzz"] = cases_of(fuzzers.cagfuzz(), "lenet5", prepared=prepared)
+  for reading in (run, *other_readings):
+    prepared = store.read_prepared(pathlib.Path(reading.source, "stages/prepared"))
+    cases = cases_of(fuzzers.cagfuzz(), "lenet5", prepared=prepared)
+    added[reading.config["label"]] = cases
   for name in MODELS:
     on = (dataset.test, budget)
     frozen = evaluation.freeze(plain[name], *on, attack_size=ATTACKED)
@@ -64,6 +65,5 @@ def measure(run: Run) -> Iterator[Run]:
 
 if __name__ == "__main__":
   kernels.use_all_cores()
-  for each in keep.cells("errors"):
-    if each.config["fuzzer"] == "cagfuzz":
-      keep.add("few_images", measure(each))
+  for readings in zip(*(cells_of(label, "errors") for label in READINGS), strict=True):
+    keep.add("few_images", measure(*readings))

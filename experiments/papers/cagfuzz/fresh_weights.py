@@ -7,8 +7,7 @@ Run it after errors.toml and errors_lenets.toml.
 The cases come from test images, as in the paper. Scores are on the other origins'
 cases, and on the test images that no added case came from.
 
-It took 5 minutes of one EPYC core. The cases add under a point. The figures are in
-docs/claims.md.
+The figures are in docs/claims.md.
 """
 
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from experiments import RESULTS, keep
+from experiments.papers.cagfuzz.readings import READINGS, cells_of
 from twinfuzz_jax import data, evaluation, kernels, models, store, training
 from twinfuzz_jax.report import Run, _plots
 
@@ -50,15 +50,17 @@ def measure(run: Run) -> Iterator[Run]:
     values = keep.values(evaluation.evaluate(model, test, budget, transfer_set=frozen))
     values |= {"Cases": len(more), "On the cases": on_cases.mean()}
     values |= {f"{MIXED}, epoch {i}": each for i, each in enumerate(curve, start=1)}
-    yield keep.row(run.config, label, values, run.terms[""])
+    reading = [run.config["label"]]
+    yield keep.row(run.config, label, values, run.terms[""], reading=reading)
 
 
 def draw(dataset: str) -> None:
   """LeNet-5's curves, as means over the seeds."""
   runs, epochs, curves = keep.kept("fresh_weights"), list(range(1, EPOCHS + 1)), {}
   for label in ("control", "origins", "cagfuzz"):
-    wanted = {"dataset": f"data/{dataset}", "model": "lenet5", "label": label}.items()
-    values = [run.values[""] for run in runs if wanted <= run.config.items()]
+    wanted = {"dataset": f"data/{dataset}", "model": "lenet5", "label": label}
+    wanted["reading"] = ["cagfuzz"]
+    values = [run.values[""] for run in runs if wanted.items() <= run.config.items()]
     means = np.mean([[v[f"{MIXED}, epoch {i}"] for i in epochs] for v in values], 0)
     curves[label] = (epochs, 100 * means)
   plot = _plots.lines(
@@ -70,8 +72,8 @@ def draw(dataset: str) -> None:
 
 if __name__ == "__main__":
   kernels.use_all_cores()
-  for each in [*keep.cells("errors"), *keep.cells("errors_lenets")]:
-    if each.config["fuzzer"] == "cagfuzz":
+  for reading in READINGS:
+    for each in cells_of(reading, "errors", "errors_lenets"):
       keep.add("fresh_weights", measure(each))
   for name in ("mnist", "fashion_mnist"):
     draw(name)

@@ -2,8 +2,9 @@
 
 python -m experiments.papers.twinfuzz.authors_regime mnist 0
 
-Run it for mnist and fashion_mnist, with seeds 0, 1 and 2. It needs all of both.
-docs/studies.md gives the settings, and docs/claims.md the figures.
+Run it for mnist and fashion_mnist, with seeds 0, 1 and 2. It needs all of both, and
+each run takes 12 to 21 minutes of one EPYC core. The paper's baselines return on MNIST,
+but its gains do not. docs/studies.md has the settings, and docs/claims.md the figures.
 """
 
 import argparse
