@@ -37,7 +37,8 @@ STUDY = "repair"
 FUZZING_SHARE = 0.25
 _TIMED_SECONDS = 4  # A shorter trial is too noisy to predict from.
 
-Repair = Callable[[float], tuple[models.Classifier, int]]  # Seconds -> model, cases
+# From seconds to the model, and what else its row records.
+Repair = Callable[[float], tuple[models.Classifier, dict[str, float]]]
 
 
 class Task(NamedTuple):
@@ -132,15 +133,19 @@ def repairs(
   resistant: models.Classifier,
   splits: list[data.Split],
 ) -> Iterator[tuple[str, Repair]]:
-  """Each is compiled by the time that it is yielded."""
+  """Each is compiled by the time that it is yielded. Run it before taking the next."""
   train, seed = task.dataset.train, task.recipe.seed
   once = dataclasses.replace(task.recipe, epochs=1)
   retrain = within(lambda s: repair.retrain(resistant, s, None, once), splits, seed)
-  yield "control", lambda seconds: (retrain(seconds), 0)
+  yield "control", lambda seconds: (retrain(seconds), {})
 
-  def on_cases(steps: Iterator[fuzzing.Cases], seconds: float) -> tuple:
+  num_cases = {}
+
+  def on_cases(label: str, steps: Iterator[fuzzing.Cases], seconds: float) -> tuple:
     cases, spent = timed(cases_within, FUZZING_SHARE * seconds, steps)
-    return retrain(seconds - spent, cases), len(cases)
+    num_cases[label] = len(cases)
+    counts = {"Cases": len(cases), "Seconds on cases": spent}
+    return retrain(seconds - spent, cases), counts
 
   camera = threats.camera(train.image_shape)
   smooth = differentiable(camera)
@@ -152,12 +157,16 @@ def repairs(
     ("twinfuzz, threats", fuzzers.twinfuzz().replace(seed_attack=()), smooth),
     ("noise, threats", fuzzers.noise().replace(seed_attack=()), smooth),
   ):
-    # Time is the only limit. Small steps let a costly model stop close to it.
+    # Small steps let a costly model stop close to the time.
     batch_size = 256 if task.is_attacked else 16
     options = fuzzing.Options(max_seconds=1e6, batch_size=batch_size, seed=seed)
+    if label == "twinfuzz":
+      # Its twins rarely agree, so it could spend all its time on attacking images to
+      # fill one step. Half as many as `none` attacked leave half the time to mutate.
+      options = dataclasses.replace(options, num_seeds=num_cases["none"] // 2)
     inputs = (fuzzer, resistant, train, threat, options)
     campaign = functools.partial(fuzzing.Campaign, *inputs, vulnerable=vulnerable)
-    yield label, functools.partial(on_cases, compiled(campaign))
+    yield label, functools.partial(on_cases, label, compiled(campaign))
 
   threat = threats.any_of(camera)
   hardener = repair.augment(threat)
@@ -168,7 +177,7 @@ def repairs(
     [train],
     seed,
   )
-  yield "harden, camera", lambda seconds: (augmented(seconds), 0)
+  yield "harden, camera", lambda seconds: (augmented(seconds), {})
 
 
 def measure(name: str, task: Task) -> Iterator[Run]:
@@ -202,8 +211,8 @@ def measure(name: str, task: Task) -> Iterator[Run]:
   hardened, seconds = timed(harden, train, task.hardening.epochs)
   yield row("harden", hardened, Seconds=seconds)
   for label, method in repairs(task, vulnerable, resistant, splits):
-    (model, cases), spent = timed(method, seconds)
-    yield row(label, model, Seconds=spent, Cases=cases)
+    (model, counts), spent = timed(method, seconds)
+    yield row(label, model, Seconds=spent, **counts)
 
 
 def main() -> None:
