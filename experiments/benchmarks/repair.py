@@ -5,7 +5,8 @@ python -m experiments.benchmarks.repair fashion_mnist 0
 Run it for fashion_mnist and pacs, with seeds 0, 1 and 2. Every method starts from the
 resistant twin, and gets the processor time that hardening under the ball took. One that
 makes cases spends a quarter of it on them, and the rest on retraining. No time includes
-compilation. PACS needs the extra `hub`.
+compilation. PACS needs the extra `hub`. A run takes about 10 minutes of one Xeon core,
+and 15 for PACS. The figures are in docs/results.md.
 """
 
 import argparse
@@ -149,12 +150,14 @@ def repairs(
 
   camera = threats.camera(train.image_shape)
   smooth = differentiable(camera)
+  from_clean = fuzzers.twinfuzz().replace(seed_attack=())
   for label, fuzzer, threat in (
     ("none", fuzzers.none(), task.budget),
     ("twinfuzz", fuzzers.twinfuzz(), task.budget),
+    ("twinfuzz, clean", from_clean, task.budget),
     ("hunt", fuzzers.hunt(), task.budget),
     # From clean images: to attack them under every threat would use up the time.
-    ("twinfuzz, threats", fuzzers.twinfuzz().replace(seed_attack=()), smooth),
+    ("twinfuzz, threats", from_clean, smooth),
     ("noise, threats", fuzzers.noise().replace(seed_attack=()), smooth),
   ):
     # Small steps let a costly model stop close to the time.

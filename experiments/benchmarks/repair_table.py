@@ -7,6 +7,7 @@ METHODS = {
   "control": "Retraining on no cases",
   "none": "Unmutated attacks",
   "twinfuzz": "`twinfuzz`'s cases",
+  "twinfuzz, clean": "`twinfuzz`'s cases, from clean images",
   "hunt": "`hunt`'s cases",
   "twinfuzz, threats": "`twinfuzz`'s cases, under threats",
   "noise, threats": "`noise`'s cases, under threats",
