@@ -21,6 +21,12 @@ _CONTROLS = {
 _PARTS = {"NoAM": "Agreement mining", "NoSS": "SSIM selection", "NoLIB": "LIB"}
 
 
+def _regime_score(label: str, seeds_from: str, scored_by: str) -> Side:
+  has_cases = label not in ("resistant", "control")
+  flags = {"seed_attack": [seeds_from]} if has_cases else {}
+  return value(f"Transfer, {scored_by}", label=label, **flags)
+
+
 def _in_regime(
   text: str,
   labels: tuple[str, str],
@@ -29,15 +35,12 @@ def _in_regime(
 ) -> Iterator[Claim]:
   """A claim for each pair of a seed attack and a frozen attack."""
   for i, (seeds_from, scored_by) in enumerate(pairs):
-    paper, sides = (None, None), []
+    paper = (None, None)
     if set(labels) <= set(figures):
       paper = tuple(
         Published(*(figures[x][data][i] for x in labels)) for data in (0, 1)
       )
-    for label in labels:
-      has_cases = label not in ("resistant", "control")
-      flags = {"seed_attack": [seeds_from]} if has_cases else {}
-      sides.append(value(f"Transfer, {scored_by}", label=label, **flags))
+    sides = (_regime_score(label, seeds_from, scored_by) for label in labels)
     names = (_ATTACK_NAMES[x] for x in dict.fromkeys((seeds_from, scored_by)))
     yield Claim(text, "authors_regime", *sides, paper, setting=" to ".join(names))
 

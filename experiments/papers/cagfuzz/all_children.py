@@ -5,11 +5,9 @@ python -m experiments.papers.cagfuzz.all_children
 Run it after errors.toml, whose models and CycleGANs it uses. Its rows join that study.
 """
 
-import pathlib
-
 from experiments import keep
 from experiments.papers.cagfuzz import every_seed
-from experiments.papers.cagfuzz.readings import READINGS, cells_of
+from experiments.papers.cagfuzz.readings import READINGS, cells_of, prepared_by
 from twinfuzz_jax import data, fuzzing, kernels, store
 from twinfuzz_jax.report import Run
 
@@ -24,7 +22,7 @@ def measure(run: Run) -> Run:
     data.load(config["dataset"]).test,
     kernels.Budget(config["eps"]),
     fuzzing.Options(**{name: config[name] for name in _OPTIONS}),
-    prepared=store.read_prepared(pathlib.Path(run.source, "stages/prepared")),
+    prepared=prepared_by(run),
   ).stats
   found = {"Origins broken": stats.origins_broken, "Seeds tried": stats.seeds_tried}
   return keep.row(config, f"{config['label']}, all children", found, run.terms[""])

@@ -5,14 +5,13 @@ python -m experiments.papers.cagfuzz.few_images
 Run it after errors.toml, whose CycleGANs it uses. The figures are in docs/claims.md.
 """
 
-import pathlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from experiments import keep
 from experiments.papers.cagfuzz import fgsm
-from experiments.papers.cagfuzz.readings import READINGS, cells_of
+from experiments.papers.cagfuzz.readings import READINGS, cells_of, prepared_by
 from twinfuzz_jax import (
   data,
   evaluation,
@@ -20,7 +19,6 @@ from twinfuzz_jax import (
   fuzzing,
   kernels,
   models,
-  store,
   training,
 )
 from twinfuzz_jax.report import Run
@@ -48,8 +46,7 @@ def measure(run: Run, *other_readings: Run) -> Iterator[Run]:
   added = {"control": few[:0], "copies": few}
   added |= {f"fgsm on {name}": cases_of(by_fgsm, name) for name in MODELS}
   for reading in (run, *other_readings):
-    prepared = store.read_prepared(pathlib.Path(reading.source, "stages/prepared"))
-    cases = cases_of(fuzzers.cagfuzz(), "lenet5", prepared=prepared)
+    cases = cases_of(fuzzers.cagfuzz(), "lenet5", prepared=prepared_by(reading))
     added[reading.config["label"]] = cases
   for name in MODELS:
     on = (dataset.test, budget)
