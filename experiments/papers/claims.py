@@ -53,6 +53,12 @@ def twinfuzz_claims() -> Iterator[Claim]:
   yield from _in_regime(text, (longer, "resistant"), measures.SAME[:1], figures)
   for name in ("robot", "adapt", "dlfuzz", "deepxplore"):
     yield from _in_regime(f"It beats `{name}`", ("twinfuzz", name))
+  sides = (
+    mean(*(_regime_score(label, *pair) for pair in measures.SAME))
+    for label in ("resistant", "adapt")
+  )
+  paper = (Published(62.3, 56.7), Published(56.2, 53.7))
+  yield Claim("`adapt` harms the twin", "authors_regime", *sides, paper, setting="mean")
 
 
 def twinfuzz_across_attacks() -> Iterator[Claim]:
