@@ -12,7 +12,7 @@ from commands import BRIEF, FEW, SMALL, results, twinfuzz
 
 from twinfuzz_jax import fuzzing, models
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.documented]
 GUIDE = (pathlib.Path(__file__).parents[1] / "docs/extending.md").read_text()
 EXAMPLES = {
   name: (code, shlex.split(command))

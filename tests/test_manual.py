@@ -32,13 +32,21 @@ def test_the_readme_lists_every_page():
   assert all(f"(docs/{page.name})" in prose(PAGES[0]) for page in PAGES[1:])
 
 
+SIZES = pytest.mark.parametrize(
+  "small", [pytest.param(True, marks=pytest.mark.documented), False]
+)
+
+
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
   """Saves a tutorial's files and runs its commands. Returns what they printed."""
   monkeypatch.chdir(tmp_path)
 
-  def tutorial(name):
+  def tutorial(name, smaller):
     page = (ROOT / f"docs/tutorial-{name}.md").read_text()
+    for old, new in smaller.items():
+      assert old in page
+      page = page.replace(old, new)
     for file, text in re.findall(
       r"Save\s+this\s+as\s+`(.*?)`:\s*```\w+\n(.*?)```", page, re.S
     ):
@@ -52,8 +60,15 @@ def follow(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_engineers_tutorial(follow):
-  _, _, hardened, _, _ = follow("engineer")
+@SIZES
+def test_the_engineers_tutorial(follow, small):
+  smaller = {
+    "--epochs=8": "--epochs=4",
+    "--dataset=sample": "--dataset=sample --test_size=200",
+    "--max_seconds=60": "--threats=contrast,impulse_noise",
+    "camera --harden_epochs=20": "contrast,impulse_noise --harden_epochs=4",
+  }
+  _, _, hardened, _, _ = follow("engineer", smaller if small else {})
   assert "Ship models/hardened" in hardened
   before, after = (
     results(f"runs/{n}")["models"]["model"] for n in ("regression", "after")
@@ -64,8 +79,13 @@ def test_the_engineers_tutorial(follow):
 
 
 @pytest.mark.slow
-def test_the_researchers_tutorial(follow):
-  tables = follow("researcher")[2]
+@SIZES
+def test_the_researchers_tutorial(follow, small):
+  smaller = {
+    "train_size = 3000": 'train_size = 1000\ntest_size = 200\nmodel = "lenet1"'
+  }
+  smaller |= {"seed = [0, 1, 2]": "seed = [0, 1]"}
+  tables = follow("researcher", smaller if small else {})[2]
   assert "| control | noise | twinfuzz | margin |" in tables
   assert all(f"| {row} |" in tables for row in ("Images broken", "Transfer, pgd"))
   broken = {

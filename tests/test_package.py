@@ -60,6 +60,7 @@ def test_only_the_command_line_speaks_of_flags():
 
 
 @pytest.mark.slow
+@pytest.mark.documented
 def test_the_python_example_runs():
   page = (ROOT / "docs/python.md").read_text()
   scope = {}
