@@ -1,6 +1,7 @@
 """The model folder: `model.json`, `weights.npz` and the network's own files."""
 
 import dataclasses
+import filecmp
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinfuzz_jax import _errors, _files, _resize
-from twinfuzz_jax.models import _classifier, _fingerprint, _formats
+from twinfuzz_jax.models import _classifier, _fingerprint, _formats, _mark
 
 # Version 2 adds `channel_order`. Only a model that needs it is written as version 2,
 # which the first release refuses instead of feeding the model the wrong colours.
@@ -25,12 +26,36 @@ _REMEDY = "Restore the folder from a copy, or train the model again."
 Define = Callable[[tuple[int, ...]], _classifier.Classifier]
 
 
-def _is_ours(folder: pathlib.Path) -> bool:
+def is_ours(folder: pathlib.Path) -> bool:
   """Other tools write a `model.json` too."""
   try:
-    return "source" in describe(folder)
+    source = describe(folder).get("source")
   except _errors.InputError:
     return False
+  return isinstance(source, dict) and "format" in source
+
+
+def _written_back(
+  folder: pathlib.Path, source: Mapping[str, Any]
+) -> list[pathlib.Path]:
+  """The files that hold the weights for the model's own framework."""
+  names = _formats.named(source["format"]).written
+  chosen = (folder / name for name in names if source.get("file", name) == name)
+  return [path for path in chosen if path.is_file()]
+
+
+def trained_on(folder: pathlib.Path) -> list[str]:
+  with _errors.reading(folder / DESCRIPTION, _REMEDY):
+    return _mark.checked(describe(folder).get("trained_on", []))
+
+
+def describes(file: pathlib.Path) -> bool:
+  """Whether the `model.json` beside a file is about the weights in that file."""
+  folder = file.parent
+  return is_ours(folder) and any(
+    own == file or filecmp.cmp(own, file, shallow=False)
+    for own in _written_back(folder, describe(folder)["source"])
+  )
 
 
 def save(
@@ -45,25 +70,30 @@ def save(
     classifier: The model.
     path: The folder.
     trained_on: The `Split.source` of each data set that it has learnt from, so
-      that it is never scored on those images.
+      that it is never scored on those images. The files that are written back for the
+      model's own framework carry this list in their metadata.
   """
   path = pathlib.Path(path)
   empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-  if not (empty or _is_ours(path)):
+  if not (empty or is_ours(path)):
     raise _errors.InputError(f"{path} exists and is not a model. Choose another path.")
   classifier = _formats.named(classifier.source_format).sync(classifier)
   with _files.atomic(path) as folder:
     folder.mkdir()
     source = classifier.network.save(folder, classifier.params, classifier.state)
+    source = {"format": classifier.source_format, **source}
+    sources = sorted(set(trained_on))
+    for file in _written_back(folder, source):
+      _mark.write(file, sources)
     description = {
       "format_version": 1,
-      "source": {"format": classifier.source_format, **source},
+      "source": source,
       "input_shape": classifier.input_shape,
       "class_names": classifier.class_names,
       "mean": classifier.mean,
       "std": classifier.std,
       "resize": dataclasses.asdict(classifier.resize),
-      "trained_on": sorted(set(trained_on)),
+      "trained_on": sources,
     }
     if classifier.channel_order != "rgb":
       description |= {"format_version": 2, "channel_order": classifier.channel_order}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins, _resize
-from twinfuzz_jax.models import _classifier, _finite, _folder, _formats, _probe
+from twinfuzz_jax.models import _classifier, _finite, _folder, _formats, _mark, _probe
 from twinfuzz_jax.models._classifier import Classifier
 from twinfuzz_jax.models._formats.keras import _keras_files
 from twinfuzz_jax.models._zoo import _builtin
@@ -94,12 +94,31 @@ def wrap(
 
 
 def trained_on(name: str | os.PathLike[str]) -> list[str]:
-  """The sources of the data that this package has trained the named model on."""
+  """The sources of the data that this package has trained the named model on.
+
+  They are what `save` was given. A file that it wrote back is known by its mark,
+  wherever it lies; one without a mark, only inside its model folder.
+  """
   path = pathlib.Path(name).expanduser()
-  path = path.parent if path.is_file() else path  # A file that `save` wrote back.
-  if not (path / _folder.DESCRIPTION).exists():
+  if _folder.is_ours(path):
+    return _folder.trained_on(path)
+  file = _weights_file(os.fspath(name))
+  if file is None or not file.is_file():
     return []
-  return _folder.describe(path).get("trained_on", [])
+  if sources := _mark.read(file):
+    return sources
+  file = file.resolve()  # A link leads into the folder.
+  return _folder.trained_on(file.parent) if _folder.describes(file) else []
+
+
+def _weights_file(name: str) -> pathlib.Path | None:
+  path = pathlib.Path(name).expanduser()
+  for _, files in _stored_formats():
+    if files.prefix and name.startswith(files.prefix):
+      return files.weights(name.removeprefix(files.prefix))
+    if path.is_dir() and files.is_folder(path):
+      return files.weights(name)
+  return path
 
 
 def _shape(shape: Shape) -> tuple[int, ...] | None:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from twinfuzz_jax.models import _mark
 from twinfuzz_jax.models._classifier import Classifier, Network
 from twinfuzz_jax.models._formats.flax import _flax
 from twinfuzz_jax.models._formats.hub import _hub
@@ -34,6 +35,8 @@ class Files:
       most about. They are never suggested to the user.
     prefix: Marks a name that is no path, as in "hf:NAME".
     is_folder: Whether a folder holds such a model.
+    weights: Finds the file with the weights of such a folder, or of a name without
+      its `prefix`.
   """
 
   load: Callable[[str, Shape | None], Classifier]
@@ -42,6 +45,7 @@ class Files:
   other_suffixes: tuple[str, ...] = ()
   prefix: str | None = None
   is_folder: Callable[[pathlib.Path], bool] = lambda folder: False
+  weights: Callable[[str], pathlib.Path | None] = pathlib.Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Format:
 
   Attributes:
     name: Its networks' `format`, which `model.json` stores.
+    written: The names under which its networks write their weights back.
     restore: Rebuilds a network from what its `save` wrote and returned.
     builtin: Finds the built-in architecture that a network runs on, if this format's
       do. Those are known to give logits, and can be given new classes.
@@ -75,6 +80,7 @@ class Format:
   name: str
   files: Files | None = None
   objects: Objects | None = None
+  written: tuple[str, ...] = ()
   restore: Callable[[pathlib.Path, Mapping[str, Any]], Network] | None = None
   builtin: Callable[[Any], _builtin.Builtin] | None = None
   sync: Callable[[Classifier], Classifier] = lambda classifier: classifier
@@ -84,6 +90,11 @@ class Format:
 def _instance_of(module: str, name: str) -> Callable[[object], bool]:
   """Imports nothing: whoever made such a model has imported its framework."""
   return lambda model: isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def _load_onnx(path: str, shape: Shape | None) -> Classifier:
+  classifier = _onnx.load(path, shape)
+  return classifier.replace(network=_mark.unmarked_onnx(classifier.network))
 
 
 # The first row that recognises a model gets it.
@@ -97,6 +108,7 @@ FORMATS = (
       suffixes=(".keras", ".h5", ".hdf5"),
     ),
     Objects(_instance_of("keras", "Model"), _keras.from_model, needs_shape=False),
+    written=("model.keras", "model.h5", "model.weights.h5"),
     restore=_keras.restore,
     numbers_weights=True,
   ),
@@ -112,12 +124,14 @@ FORMATS = (
       _instance_of("torch.nn", "Module"),
       lambda module, shape, _: _torch.from_module(module, shape),
     ),
+    written=("model.pt2", "state_dict.safetensors"),
     restore=_torch.restore,
   ),
   Format(
     "onnx",
-    Files(_onnx.load, "an ONNX file (.onnx)", suffixes=(".onnx",)),
-    restore=_onnx.restore,
+    Files(_load_onnx, "an ONNX file (.onnx)", suffixes=(".onnx",)),
+    written=("model.onnx",),
+    restore=lambda *stored: _mark.unmarked_onnx(_onnx.restore(*stored)),
   ),
   Format(
     "hub",
@@ -126,13 +140,19 @@ FORMATS = (
       "hf:NAME",
       prefix="hf:",
       is_folder=_hub.is_checkpoint,
+      weights=_hub.weights_file,
     ),
+    written=(_hub.WEIGHTS,),
     restore=_hub.restore,
     builtin=lambda network: network.builtin,
     sync=_hub.synced,
   ),
   # Last, since any callable passes for a function, and it explains what is no model.
-  Format("jax", objects=Objects(lambda model: True, _flax.from_model)),
+  Format(
+    "jax",
+    objects=Objects(lambda model: True, _flax.from_model),
+    written=("model.msgpack",),
+  ),
 )
 
 

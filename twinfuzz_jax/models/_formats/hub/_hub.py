@@ -229,6 +229,12 @@ def _imagenet_names(online: bool) -> tuple[str, ...] | None:
   return None
 
 
+def weights_file(name: str) -> pathlib.Path | None:
+  """The weights of a local copy, or of a repository, in the hub client's cache."""
+  folder = pathlib.Path(name).expanduser()
+  return folder / WEIGHTS if folder.is_dir() else _download(name, WEIGHTS)
+
+
 def load(name_or_folder: str | os.PathLike[str]) -> _classifier.Classifier:
   """Opens a hub repository, such as `timm/resnet18.a1_in1k`, or a local copy."""
   _safetensors()
@@ -236,7 +242,7 @@ def load(name_or_folder: str | os.PathLike[str]) -> _classifier.Classifier:
   local = folder.is_dir()
   files = _read_files(folder) if local else _download_files(name)
   network, card = _network(files, name)
-  path = folder / WEIGHTS if local else _download(name, WEIGHTS)
+  path = weights_file(name)
   if path is None:
     raise _errors.InputError(_no_weights(name))
   params, state = _read_weights(path, network)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from twinfuzz_jax import _errors, _plugins
+from twinfuzz_jax.models import _mark
 from twinfuzz_jax.models._formats.keras import _keras_2
 
 # Layers whose saved form is code, or names code to load.
@@ -161,6 +162,7 @@ def write_h5(
 
   buffer = io.BytesIO(original)
   with _h5py().File(buffer, "r+") as file:
+    file.attrs.pop(_mark.KEY, None)  # It spoke of the original's weights.
     root = file["model_weights"]
     groups = [root[name] for name in names(root, "layer_names")]
     stored = [g[name] for g in groups for name in names(g, "weight_names")]
