@@ -38,7 +38,8 @@ def import_keras():
 
 
 def hub_model(**changes):
-  network, card = _hub._network({"config.json": VIT | changes}, "vit")
+  network = _hub._network({"config.json": VIT | changes}, "vit")
+  card = _hub._card(network, "vit")
   return models.Classifier(*zoo.ramps(network.builtin.shapes()), network, *card)
 
 

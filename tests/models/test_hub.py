@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import sys
@@ -38,11 +39,12 @@ RESNET = {
     "std": [0.2, 0.3, 0.4],
   },
 }
+FLAT = {"architecture": "resnet18", **RESNET["pretrained_cfg"]}  # As in older files.
 
 
 def write_checkpoint(folder, files):
   """A folder with random weights, made without the reference libraries."""
-  network, _ = _hub._network(files, folder)
+  network = _hub._network(files, folder)
   network.save(folder, *(_builtin.draw_weights(s, 0) for s in network.builtin.shapes()))
   return folder
 
@@ -216,7 +218,12 @@ def test_position_embeddings_are_resampled_as_in_pytorch(vit):
 
 
 @pytest.mark.parametrize(
-  "resize", [_resize.Resize("crop", 0.8, "bicubic"), _resize.Resize("stretch")]
+  "resize",
+  [
+    _resize.Resize("crop", 0.8, "bicubic"),
+    _resize.Resize("stretch"),
+    _resize.Resize("stretch", 0.8, "lanczos"),
+  ],
 )
 def test_changed_preprocessing_reaches_the_write_back(vit, resnet, tmp_path, resize):
   edit(vit / "config.json", torch_dtype="float16")
@@ -226,7 +233,9 @@ def test_changed_preprocessing_reaches_the_write_back(vit, resnet, tmp_path, res
     changed = _hub.load(folder).replace(mean=(0.1,), std=(0.2, 0.3, 0.4), resize=resize)
     models.save(_hub.synced(changed), tmp_path / "out")
     again = _hub.load(tmp_path / "out")
-    assert (again.mean, again.std, again.resize) == ((0.1,) * 3, changed.std, resize)
+    assert (again.mean, again.std) == ((0.1,) * 3, changed.std)
+    rounding = "down" if folder == vit and resize.crop_fraction < 1 else "nearest"
+    assert again.resize == dataclasses.replace(resize, rounding=rounding)
     assert "float16" not in (tmp_path / "out/config.json").read_text()
 
 
@@ -283,6 +292,44 @@ def test_timm_models_borrow_imagenet_names(fake_hub, resnet, tmp_path):
     assert _hub.load(tmp_path / "out").network == named.network
 
 
+@pytest.mark.parametrize(
+  ("config", "expected"),
+  [
+    (RESNET | {"label_names": {"1": "cat", "0": "dog", "2": "ant"}}, "dog cat ant"),
+    (RESNET | {"label_names": {"2": "ant", "0": "dog"}}, "dog 1 ant"),
+    (FLAT | {"labels": ["dog", "cat", "ant"]}, "dog cat ant"),
+  ],
+)
+def test_timm_s_class_names_are_read_in_each_form(config, expected):
+  def in_timm(config):
+    parsed = library("timm").models._hub._parse_model_cfg(json.loads(config), {})[0]
+    info = library("timm").data.CustomDatasetInfo(parsed["label_names"])
+    return tuple(
+      info.index_to_label_name(i) if info.has_label(i) else str(i) for i in range(3)
+    )
+
+  config = config | {"num_classes": 3}
+  network = _hub._network({"config.json": config}, "")
+  card = _hub._card(network, "")
+  assert card.class_names == tuple(expected.split()) == in_timm(json.dumps(config))
+  renamed = _hub.described(network, card._replace(class_names=PETS))
+  assert in_timm(json.dumps(json.loads(renamed.files)["config.json"])) == PETS
+
+
+def test_refused_preprocessing_has_a_remedy_and_spares_a_model_folder(vit, tmp_path):
+  model = models.load(vit)
+  models.save(model, tmp_path / "out")
+  for folder in (vit, tmp_path / "out"):
+    edit(folder / "preprocessor_config.json", do_center_crop=True, crop_size=12)
+  assert models.load(tmp_path / "out").resize == model.resize
+  models.save(models.load(tmp_path / "out"), tmp_path / "again")
+  assert _hub.load(tmp_path / "again").resize == model.resize
+  with pytest.raises(_errors.InputError, match=r"vit: Its .*do_center_crop and do_pad"):
+    models.load(vit)
+  edit(vit / "preprocessor_config.json", do_center_crop=False)
+  assert models.load(vit).resize == model.resize
+
+
 def test_a_folder_needs_no_hub_client(vit, monkeypatch):
   monkeypatch.setitem(sys.modules, "huggingface_hub", None)
   assert _hub.load(vit).source_format == "hub"
@@ -327,6 +374,7 @@ def test_damaged_files_are_named(vit, name, damage):
     (RESNET | {"model_args": {"output_stride": 8}}, "sets output_stride"),
     (RESNET | {"global_pool": "max"}, "pools by 'max'"),
     (RESNET | {"num_classes": 0}, "no classifier head"),
+    (RESNET | {"label_names": {"1000": "one too many"}}, "not those of 1000 classes"),
     ({"num_hidden_layers": 10**9}, "over 256 layers"),
     ({"num_attention_heads": 5}, "does not describe"),
     ({"hidden_size": None}, "does not describe"),

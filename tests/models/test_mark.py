@@ -164,9 +164,9 @@ def test_a_hub_folder_is_known_without_its_description(tmp_path, monkeypatch):
     "config.json": config | dict.fromkeys(sizes, 4),
     "preprocessor_config.json": {"size": 4},
   }
-  network, card = _hub._network(files, "")
+  network = _hub._network(files, "")
   weights = (_builtin.draw_weights(shapes, 0) for shapes in network.builtin.shapes())
-  model = models.Classifier(*weights, network, *card)
+  model = models.Classifier(*weights, network, *_hub._card(network, ""))
   models.save(model, tmp_path, trained_on=SOURCES)
   for name in ("model.json", "weights.npz"):
     (tmp_path / name).unlink()

@@ -1,8 +1,10 @@
 """What `models.load` makes of a name and its settings, and the model folder."""
 
 import json
+import pathlib
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -60,7 +62,7 @@ def test_settings_are_applied_stored_and_overridden(plugin, tmp_path):
     definition="my_model:build",
   )
   np.testing.assert_allclose(again(IMAGES), 2 * expected, atol=1e-6)
-  assert again.resize == _resize.Resize("stretch", 0.9, "bicubic")
+  assert again.resize == _resize.Resize("stretch", 1.0, "bicubic")
   assert again.class_names == ("r", "g", "b")
 
 
@@ -71,6 +73,8 @@ def test_settings_are_applied_stored_and_overridden(plugin, tmp_path):
     ({"mean": float("nan")}, "`mean=` must be finite"),
     ({"std": 0}, "`std=` must be positive"),
     ({"resize": "strech"}, "Did you mean stretch"),
+    ({"crop_fraction": 0}, "`crop_fraction=` must be a number from 0.01 to 1"),
+    ({"crop_fraction": 87.5}, "`crop_fraction=` must be"),
     ({"class_names": ["a", "b"]}, "3 classes, but 2"),
     ({"input_shape": (4, 4)}, "a height, a width and"),
     ({"input_shape": None}, "`input_shape="),
@@ -79,6 +83,42 @@ def test_settings_are_applied_stored_and_overridden(plugin, tmp_path):
 def test_bad_settings(plugin, keywords, message):
   with pytest.raises(_errors.InputError, match=message):
     models.load("my_model:plain", **{"input_shape": SHAPE, **keywords})
+
+
+@pytest.mark.parametrize(
+  ("keywords", "expected", "version"),
+  [
+    ({}, ("crop", 0.9), 1),
+    ({"crop_fraction": 0.5}, ("crop", 0.5), 1),
+    ({"resize": "stretch"}, ("stretch", 1.0), 1),
+    ({"resize": "stretch", "crop_fraction": 0.5}, ("stretch", 0.5), 3),
+  ],
+)
+def test_a_crop_fraction_replaces_the_model_s_own(
+  keywords, expected, version, tmp_path
+):
+  own = _resize.Resize("crop", 0.9, "bicubic")
+  model = models.create("lenet1", SHAPE, 3).replace(resize=own)
+  models.save(model, tmp_path)
+  chosen = models.load(tmp_path, **keywords)
+  assert chosen.resize == models.wrap(model, **keywords).resize
+  assert chosen.resize == _resize.Resize(*expected, "bicubic")
+  models.save(chosen, tmp_path)
+  assert models.load(tmp_path).resize == chosen.resize
+  stored = json.loads((tmp_path / "model.json").read_text())
+  assert stored["format_version"] == version
+  assert ("rounding" in stored["resize"]) == (version == 3)
+
+
+def test_stored_ways_to_resize_keep_their_meaning(tmp_path):
+  with tarfile.open(pathlib.Path(__file__).parents[1] / "format3/models.tar.xz") as tar:
+    tar.extractall(tmp_path, filter="data")
+  for name, keywords, expected in [
+    ("version3", {}, ("stretch", 0.8, "lanczos", "down")),
+    ("version1", {}, ("stretch", 1.0, "bicubic")),  # It states 0.95.
+    ("version1", {"resize": "crop"}, ("crop", 0.95, "bicubic")),
+  ]:
+    assert models.load(tmp_path / name, **keywords).resize == _resize.Resize(*expected)
 
 
 def test_folder_imports_nothing_by_itself(plugin, tmp_path):

@@ -16,9 +16,10 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, _resize
 from twinfuzz_jax.models import _classifier, _fingerprint, _formats, _mark
 
-# Version 2 adds `channel_order`. Only a model that needs it is written as version 2,
-# which the first release refuses instead of feeding the model the wrong colours.
-FORMAT_VERSION = 2
+# Version 2 adds `channel_order`. Version 3 adds ways to resize, and applies the
+# `crop_fraction` under "stretch" too. A model is written in the lowest version that
+# holds it, so an earlier release refuses just those that it would feed wrong pixels.
+FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 _REMEDY = "Restore the folder from a copy, or train the model again."
 
@@ -85,6 +86,7 @@ def save(
     sources = sorted(set(trained_on))
     for file in _written_back(folder, source):
       _mark.write(file, sources)
+    resize = dataclasses.asdict(classifier.resize)
     description = {
       "format_version": 1,
       "source": source,
@@ -92,11 +94,15 @@ def save(
       "class_names": classifier.class_names,
       "mean": classifier.mean,
       "std": classifier.std,
-      "resize": dataclasses.asdict(classifier.resize),
+      "resize": resize,
       "trained_on": sources,
     }
     if classifier.channel_order != "rgb":
       description |= {"format_version": 2, "channel_order": classifier.channel_order}
+    if _resize.is_basic(classifier.resize):
+      del resize["rounding"]
+    else:
+      description["format_version"] = 3
     _files.write_json(folder / DESCRIPTION, description)
     np.savez(folder / "weights.npz", allow_pickle=False, **flat_weights(classifier))
 
@@ -146,7 +152,18 @@ def _network(
   return built.network
 
 
-def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Classifier:
+def _stored_resize(description: Mapping[str, Any], to_crop: bool) -> _resize.Resize:
+  resize = _resize.Resize(**description["resize"])
+  # Before version 3, the fraction counted only when pictures were cropped.
+  if description["format_version"] < 3 and resize.mode == "stretch" and not to_crop:
+    return dataclasses.replace(resize, crop_fraction=1.0)
+  return resize
+
+
+def load(
+  folder: pathlib.Path, define: Define | None = None, *, to_crop: bool = False
+) -> _classifier.Classifier:
+  """The stored model. `to_crop` says that its resize mode is about to become "crop"."""
   description = describe(folder)
   groups: dict[str, _classifier.Arrays] = {"params": {}, "state": {}}
   arrays = _files.read_arrays(folder / "weights.npz", _REMEDY)
@@ -158,7 +175,7 @@ def load(folder: pathlib.Path, define: Define | None = None) -> _classifier.Clas
       groups["params"],
       groups["state"],
       _network(folder, description, define),
-      resize=_resize.Resize(**description["resize"]),
+      resize=_stored_resize(description, to_crop),
       channel_order=description.get("channel_order", "rgb"),
       **{
         k: tuple(description[k]) for k in ("input_shape", "class_names", "mean", "std")

@@ -36,6 +36,7 @@ def load(
   class_names: Sequence[str] | None = None,
   definition: str | None = None,
   channel_order: str | None = None,
+  crop_fraction: float | None = None,
 ) -> Classifier:
   """Opens a trained model. No code runs but a `module:function` named here.
 
@@ -49,15 +50,19 @@ def load(
     mean: The model is given `(images - mean) / std`, of images in [0, 1]. One number,
       or one per channel. This and the next three replace the model's own.
     std: As `mean`; `1 / 255` for a model that takes 0 to 255.
-    resize: How pictures are fitted to the model: "crop" or "stretch".
+    resize: How pictures are fitted to the model: "crop" or "stretch". Without a
+      `crop_fraction`, "stretch" keeps the whole picture.
     class_names: In the order of the logits; by default "0", "1", ...
     definition: The `module:function` that a model folder was made from, if the
       folder asks for it.
     channel_order: "rgb" or "bgr": the order in which the model takes colours; by
       default its own. Images stay RGB, and are reversed for it. `mean` and `std`
       are applied after that, so list them in the model's order.
+    crop_fraction: Pictures are scaled to the model's size over this share, and their
+      centre is kept: 0.875 for 256 pixels, cut to 224. By default the model's own.
   """
-  classifier = _open(os.fspath(name), _shape(input_shape), definition)
+  classifier = _open(os.fspath(name), _shape(input_shape), definition, resize == "crop")
+  resize = _chosen_resize(classifier.resize, resize, crop_fraction)
   return _with_settings(classifier, mean, std, resize, class_names, channel_order)
 
 
@@ -70,6 +75,7 @@ def wrap(
   resize: str | _resize.Resize | None = None,
   class_names: Sequence[str] | None = None,
   channel_order: str | None = None,
+  crop_fraction: float | None = None,
 ) -> Classifier:
   """Makes a classifier of a model in memory, which is left unchanged.
 
@@ -82,6 +88,7 @@ def wrap(
     resize: See `load`.
     class_names: See `load`.
     channel_order: See `load`.
+    crop_fraction: See `load`.
 
   Example:
     >>> def brightness(images):  # [B, H, W, C] to the logits of "dark" and "light".
@@ -90,6 +97,7 @@ def wrap(
     2
   """
   classifier = _probe.checked(_adapt(model, _shape(input_shape), None))
+  resize = _chosen_resize(classifier.resize, resize, crop_fraction)
   return _with_settings(classifier, mean, std, resize, class_names, channel_order)
 
 
@@ -126,7 +134,7 @@ def _shape(shape: Shape) -> tuple[int, ...] | None:
 
 
 def _open(
-  name: str, shape: tuple[int, ...] | None, definition: str | None
+  name: str, shape: tuple[int, ...] | None, definition: str | None, to_crop: bool
 ) -> Classifier:
   path = pathlib.Path(name).expanduser()
   for row, files in _stored_formats():
@@ -134,7 +142,7 @@ def _open(
       return _checked(row, files.load(name.removeprefix(files.prefix), shape))
   if (path / _folder.DESCRIPTION).exists():
     define = functools.partial(_define, definition) if definition else None
-    return _finite.checked(_folder.load(path, define))
+    return _finite.checked(_folder.load(path, define, to_crop=to_crop))
   _refuse_python_file(name, "model")
   if not path.exists():
     if _plugins.is_reference(name):
@@ -265,11 +273,23 @@ def _per_channel(
   return tuple(values.tolist())
 
 
+def _chosen_resize(
+  own: _resize.Resize, given: str | _resize.Resize | None, fraction: float | None
+) -> _resize.Resize:
+  if isinstance(given, str):
+    kept = 1.0 if given == "stretch" else own.crop_fraction
+    given = dataclasses.replace(own, mode=given, crop_fraction=kept)
+  resize = given or own
+  if fraction is None:
+    return resize
+  return dataclasses.replace(resize, crop_fraction=fraction)
+
+
 def _with_settings(
   classifier: Classifier,
   mean: PerChannel,
   std: PerChannel,
-  resize: str | _resize.Resize | None,
+  resize: _resize.Resize,
   class_names: Sequence[str] | None,
   channel_order: str | None,
 ) -> Classifier:
@@ -281,10 +301,6 @@ def _with_settings(
   if channel_order is not None:
     _classifier.check_channel_order(channel_order, classifier.input_shape)
     changes["channel_order"] = channel_order
-  if isinstance(resize, str):
-    resize = dataclasses.replace(classifier.resize, mode=resize)
-  if resize is not None:
-    changes["resize"] = resize
   if class_names is not None:
     if len(class_names) != classifier.num_classes:
       raise _errors.InputError(
@@ -292,4 +308,4 @@ def _with_settings(
         "names were given. Give one name for each, in the order of its outputs."
       )
     changes["class_names"] = tuple(map(str, class_names))
-  return classifier.replace(**changes)
+  return classifier.replace(resize=resize, **changes)

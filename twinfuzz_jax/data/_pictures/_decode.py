@@ -124,25 +124,14 @@ def _eight_bits(image: Image.Image, name: str) -> Image.Image:
 def _fit(
   image: Image.Image, shape: Shape, resize: _resize.Resize, name: str
 ) -> Image.Image:
-  """Resizes as timm and torchvision do, down to their rounding."""
-  height, width, _ = shape
-  method = Image.Resampling[resize.interpolation.upper()]
-  if resize.mode == "stretch":
-    return image.resize((width, height), method)
-  least = [math.floor(side / resize.crop_fraction) for side in (width, height)]
-  if width == height:
-    size = [least[0] * side // min(image.size) for side in image.size]
-  else:
-    ratio = min(image.width / least[0], image.height / least[1])
-    size = [round(side / ratio) for side in image.size]
+  size, (top, left) = _resize.plan(resize, image.size[::-1], shape)
   if math.prod(size) > MAX_PIXELS:
     raise _errors.InputError(
       f"{name} is {image.height} by {image.width} pixels; enlarged for cropping, it "
       f"is over the limit of {MAX_PIXELS:,}. Remove it, or pass `resize='stretch'`."
     )
-  left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
-  scaled = image.resize((size[0], size[1]), method)
-  return scaled.crop((left, top, left + width, top + height))
+  scaled = image.resize(size[::-1], Image.Resampling[resize.interpolation.upper()])
+  return scaled.crop((left, top, left + shape[1], top + shape[0]))
 
 
 def refit(pixels: np.ndarray, shape: Shape, resize: _resize.Resize) -> np.ndarray:

@@ -175,11 +175,8 @@ def decode(
     )
 
   def files_digest() -> str:
-    # Pictures that already fit come out the same, however they would be resized.
-    fit = (pictures.survey["shapes"][:, :2] == shape[:2]).all()
-    way = () if fit else (resize.mode, resize.interpolation)
-    kept = float(resize.crop_fraction if resize.mode == "crop" else 1)
-    return _on_demand.files_digest(pictures.contents(), shape, way, kept)
+    effect = _resize.effect(resize, pictures.survey["shapes"].tolist(), shape)
+    return _on_demand.files_digest(pictures.contents(), shape, *effect)
 
   entry, full = ((pictures.slot, resize), pictures.state), (pictures.count, *shape)
   if on_demand:

@@ -1,12 +1,13 @@
 """Checkpoints of the Hugging Face hub, read into our architectures and written back."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import pathlib
 import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -77,33 +78,47 @@ class Hub:
     return {}
 
 
-def _network(files: Files, where: object) -> tuple[Hub, Card]:
+@contextlib.contextmanager
+def _parsing(where: object) -> Iterator[None]:
+  try:
+    yield
+  except _errors.InputError as error:
+    raise _errors.InputError(f"{where}: {error}") from error
+  except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+    raise _errors.InputError(
+      f"The {CONFIG} or {PREPROCESSOR} of {where} does not describe a timm or "
+      f"transformers classifier ({error!r}). Save the model again with that library."
+    ) from error
+
+
+def _network(files: Files, where: object) -> Hub:
   if "dtype" in files[CONFIG] or "torch_dtype" in files[CONFIG]:
     files[CONFIG].pop("torch_dtype", None)
     files[CONFIG]["dtype"] = "float32"  # Else transformers rounds what we write.
-  try:
-    builtin, card = _libraries.identify(files).read(files)
+  with _parsing(where):
+    builtin = _libraries.identify(files).network(files)
     builtin.shapes()
+  return Hub(builtin, json.dumps(files, sort_keys=True))
+
+
+def _card(network: Hub, where: object) -> Card:
+  """Apart from the network, since a model folder states all this by itself."""
+  files = json.loads(network.files)
+  with _parsing(where):
+    card = _libraries.identify(files).card(files, network.builtin)
     if not {len(card.mean), len(card.std)} <= {1, card.input_shape[2]}:
       raise ValueError("the mean and std do not match the channels")
-  except _errors.InputError as error:
-    raise _errors.InputError(f"{where}: {error}") from error
-  except (AttributeError, KeyError, TypeError, ValueError) as error:
-    raise _errors.InputError(
-      f"The {CONFIG} of {where} does not describe a timm or transformers classifier "
-      f"({error!r}). Save the model again with that library."
-    ) from error
-  return Hub(builtin, json.dumps(files, sort_keys=True)), card
+  return card
 
 
 def described(network: Hub, card: Card) -> Hub:
   """The network for other classes or inputs, with files that say so."""
+  with contextlib.suppress(_errors.InputError):  # Then they say something else.
+    if _card(network, "The hub model") == card:
+      return network
   files = json.loads(network.files)
-  source = _libraries.identify(files)
-  if source.read(files)[1] == card:
-    return network
-  source.write(files, card)
-  return _network(json.loads(json.dumps(files)), "The hub model")[0]
+  _libraries.identify(files).write(files, card)
+  return _network(json.loads(json.dumps(files)), "The hub model")
 
 
 def synced(classifier: _classifier.Classifier) -> _classifier.Classifier:
@@ -134,7 +149,7 @@ def is_checkpoint(folder: pathlib.Path) -> bool:
 
 def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Hub:
   _safetensors()  # Report a missing package now, and not after training, when saving.
-  return _network(_read_files(folder), folder)[0]
+  return _network(_read_files(folder), folder)
 
 
 def _read_weights(path: pathlib.Path, network: Hub) -> tuple[Arrays, Arrays]:
@@ -241,7 +256,8 @@ def load(name_or_folder: str | os.PathLike[str]) -> _classifier.Classifier:
   name, folder = os.fspath(name_or_folder), pathlib.Path(name_or_folder).expanduser()
   local = folder.is_dir()
   files = _read_files(folder) if local else _download_files(name)
-  network, card = _network(files, name)
+  network = _network(files, name)
+  card = _card(network, name)
   path = weights_file(name)
   if path is None:
     raise _errors.InputError(_no_weights(name))

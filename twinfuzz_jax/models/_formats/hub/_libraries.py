@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import _errors, _resize
+from twinfuzz_jax.models._formats.hub import _preprocessing
 from twinfuzz_jax.models._formats.torch import _advice
 from twinfuzz_jax.models._zoo import _builtin
 
@@ -14,7 +15,6 @@ PREPROCESSOR = "preprocessor_config.json"
 Files = dict[str, Any]  # The contents of those two, by file name.
 
 _MAX_DEPTH = 256
-_PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
 
 
 class Card(NamedTuple):
@@ -26,9 +26,14 @@ class Card(NamedTuple):
   std: tuple[float, ...]
   resize: _resize.Resize
 
+  @property
+  def preprocessing(self) -> _preprocessing.Preprocessing:
+    return _preprocessing.Preprocessing(self.mean, self.std, self.resize)
+
 
 class Format(NamedTuple):
-  read: Callable[[Files], tuple[_builtin.Builtin, Card]]
+  network: Callable[[Files], _builtin.Builtin]
+  card: Callable[[Files, _builtin.Builtin], Card]
   write: Callable[[Files, Card], None]  # Edits the files to say what the card does.
   renames: Sequence[tuple[str, Any]]  # From our keys, as substitutions in turn.
 
@@ -77,16 +82,7 @@ def labels_of(config: Mapping[str, Any]) -> tuple[str, ...]:
   return short_names([labels[str(i)] for i in range(len(labels))])
 
 
-def _floats(values: Any, scale: float = 1.0) -> tuple[float, ...]:
-  values = values if isinstance(values, list) else [values]
-  return tuple(float(v) / scale for v in values)
-
-
-def _per_channel(values: Sequence[float], card: Card) -> list[float]:
-  return list(values) * (card.input_shape[2] // len(values))
-
-
-def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
+def _timm_network(files: Files) -> _builtin.Builtin:
   config = files[CONFIG]
   if (config.get("pretrained_cfg", {}) | config).get("num_classes") == 0:
     raise _headless("has 0 classes")
@@ -99,73 +95,50 @@ def _read_timm(files: Files) -> tuple[_builtin.Builtin, Card]:
     if key not in ("in_chans", "num_classes") and not key.startswith("drop"):
       raise unsupported(f"sets {key}")
   inputs = config.get("pretrained_cfg", config)  # Older files are flat.
-  channels, *size = inputs["input_size"]
+  channels, *size = inputs.get("input_size") or (3, 224, 224)
   shape = _builtin.shape_of([*size, arguments.get("in_chans", channels)])
   count = (inputs | config)["num_classes"]
-  labels = (inputs | config).get("label_names")
-  names = short_names(labels) if isinstance(labels, list) else _builtin.names_of(count)
-  if len(names) != count:
-    raise ValueError(f"{len(names)} label_names for {count} classes")
-  squash = inputs.get("crop_mode") == "squash"
-  resize = _resize.Resize(
-    "stretch" if squash else "crop",
-    1.0 if squash else inputs.get("crop_pct", 0.875),
-    inputs.get("interpolation", "bicubic"),
-  )
-  network = _builtin.Builtin(config["architecture"], shape, count, (("small", False),))
-  mean, std = _floats(inputs["mean"]), _floats(inputs["std"])
-  return network, Card(shape, names, mean, std, resize)
+  return _builtin.Builtin(config["architecture"], shape, count, (("small", False),))
+
+
+def _timm_names(settings: Mapping[str, Any], count: int) -> tuple[str, ...]:
+  labels = settings.get("label_names") or settings.get("labels")  # Its older name.
+  if not labels:
+    return _builtin.names_of(count)
+  if isinstance(labels, dict):  # By index; a class that it leaves out keeps its number.
+    names = dict(enumerate(_builtin.names_of(count)))
+    labels = list((names | {int(i): name for i, name in labels.items()}).values())
+  if not isinstance(labels, list) or len(labels) != count:
+    raise ValueError(f"its label_names are not those of {count} classes")
+  return short_names(labels)
+
+
+def _timm_card(files: Files, network: _builtin.Builtin) -> Card:
+  config = files[CONFIG]
+  inputs = config.get("pretrained_cfg", config)
+  names = _timm_names(inputs | config, network.num_classes)
+  return Card(network.input_shape, names, *_preprocessing.read_timm(inputs))
 
 
 def _write_timm(files: Files, card: Card) -> None:
   config = files[CONFIG]
   inputs = config.get("pretrained_cfg", config)
   height, width, channels = card.input_shape
-  for stale in (
-    "test_input_size",
-    "test_crop_pct",
-    "label_names",
-    "label_descriptions",
-  ):
+  of_labels = ("labels", "label_names", "label_descriptions")
+  for stale in ("test_input_size", "test_crop_pct", *of_labels):
     inputs.pop(stale, None)
-  config.pop("label_descriptions", None)
+    config.pop(stale, None)
   (config.get("model_args") or {}).pop("num_classes", None)
   config.update(num_classes=len(card.class_names), label_names=card.class_names)
   inputs.update(
     num_classes=len(card.class_names),
     input_size=[channels, height, width],
     pool_size=[-(-height // 32), -(-width // 32)],
-    mean=_per_channel(card.mean, card),
-    std=_per_channel(card.std, card),
-    crop_mode="center" if card.resize.mode == "crop" else "squash",
-    crop_pct=card.resize.crop_fraction if card.resize.mode == "crop" else 1.0,
-    interpolation=card.resize.interpolation,
+    **_preprocessing.timm_settings(card.preprocessing, card.input_shape),
   )
 
 
-def _shorter_side(size: Any) -> int:
-  return min(filter(None, size.values())) if isinstance(size, dict) else size
-
-
-def _read_processor(
-  processor: Mapping[str, Any],
-) -> tuple[tuple[float, ...], tuple[float, ...], _resize.Resize]:
-  """Mean, std and resizing, with the defaults of ViTImageProcessor."""
-  factor = processor.get("rescale_factor", 1 / 255)
-  scale = round(255 * factor, 9) if processor.get("do_rescale", True) else 255.0
-  mean, std = (processor.get(f"image_{key}", 0.5) for key in ("mean", "std"))
-  if not processor.get("do_normalize", True):
-    mean, std = 0.0, 1.0
-  size = processor.get("size")
-  mode, fraction = "stretch", 1.0
-  if processor.get("do_center_crop"):
-    mode, fraction = "crop", _shorter_side(processor["crop_size"]) / _shorter_side(size)
-  bicubic = processor.get("resample") == _PILLOW_FILTERS["bicubic"]
-  resize = _resize.Resize(mode, fraction, "bicubic" if bicubic else "bilinear")
-  return _floats(mean, scale), _floats(std, scale), resize
-
-
-def _read_transformers(files: Files) -> tuple[_builtin.Builtin, Card]:
+def _transformers_network(files: Files) -> _builtin.Builtin:
   config = files[CONFIG]
   classes = config.get("architectures") or ["ViTForImageClassification"]
   if not any("ForImageClassification" in name for name in classes):
@@ -197,11 +170,13 @@ def _read_transformers(files: Files) -> tuple[_builtin.Builtin, Card]:
       f"This ViT cuts images into patches of {settings['patch']} pixels, which do not "
       f"tile {size[0]}x{size[1]}. Choose an image size that is a multiple of that."
     )
-  names = _builtin.names_of(labels_of(config))
-  network = _builtin.Builtin(
-    "vit_base", shape, len(names), tuple(sorted(settings.items()))
-  )
-  return network, Card(shape, names, *_read_processor(files.get(PREPROCESSOR, {})))
+  count = len(_builtin.names_of(labels_of(config)))
+  return _builtin.Builtin("vit_base", shape, count, tuple(sorted(settings.items())))
+
+
+def _transformers_card(files: Files, network: _builtin.Builtin) -> Card:
+  preprocessing = _preprocessing.read_processor(files.get(PREPROCESSOR, {}))
+  return Card(network.input_shape, labels_of(files[CONFIG]), *preprocessing)
 
 
 def _write_transformers(files: Files, card: Card) -> None:
@@ -212,24 +187,15 @@ def _write_transformers(files: Files, card: Card) -> None:
     config.pop("num_labels", None)
     config["id2label"] = {str(i): n for i, n in enumerate(card.class_names)}
     config["label2id"] = {n: i for i, n in enumerate(card.class_names)}
-  size = {"height": height, "width": width}
-  files[PREPROCESSOR] = {
-    "image_processor_type": "ViTImageProcessor",
-    "image_mean": _per_channel(card.mean, card),
-    "image_std": _per_channel(card.std, card),
-    "resample": _PILLOW_FILTERS[card.resize.interpolation],
-    "size": size,
-  }
-  if card.resize.mode == "crop":
-    edge = round(min(height, width) / card.resize.crop_fraction)
-    files[PREPROCESSOR].update(
-      do_center_crop=True, crop_size=size, size={"shortest_edge": edge}
-    )
+  files[PREPROCESSOR] = _preprocessing.processor_settings(
+    card.preprocessing, card.input_shape
+  )
 
 
 _LEAVES = (r"\.(kernel|scale)$", ".weight"), (r"\.(mean|var)$", r".running_\1")
 _TIMM = Format(
-  _read_timm,
+  _timm_network,
+  _timm_card,
   _write_timm,
   (
     *_LEAVES,
@@ -244,7 +210,8 @@ _TIMM = Format(
   ),
 )
 _TRANSFORMERS = Format(
-  _read_transformers,
+  _transformers_network,
+  _transformers_card,
   _write_transformers,
   (
     *_LEAVES,
