@@ -8,6 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from twinfuzz_jax import InputError, data
@@ -88,6 +89,41 @@ def test_exif_rotation_is_applied(folder, suffix):
 def test_deep_grey_is_scaled_not_clipped(folder, values, suffix, channels):
   got = pixels(fill(folder, values, suffix), channels=channels)[0]
   np.testing.assert_array_equal(got, np.stack([GREY] * (channels or 1), -1))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+  "ink", [255 - GREY, (255 - GREY) * np.uint16(257), 1 - GREY / np.float32(255)]
+)
+def test_a_tiff_whose_white_is_zero_is_no_negative(folder, ink, compression):
+  path = fill(folder, GREY, ".tif") / "0.tif"
+  tifffile.imwrite(path, ink, photometric="miniswhite", compression=compression)
+  np.testing.assert_array_equal(pixels(folder)[0, ..., 0], GREY)
+
+
+def test_twelve_bits_reach_white(folder):
+  values = np.rint(GREY[:, :8] / 255 * 4095).astype(int)
+  bits = (values[..., None] >> np.arange(11, -1, -1)) & 1
+  path = fill(folder, GREY[:, :8], ".tif") / "0.tif"
+  tifffile.imwrite(path, np.packbits(bits.reshape(6, -1), axis=1), metadata=None)
+  with tifffile.TiffFile(path, mode="r+") as file:
+    file.pages[0].tags["ImageWidth"].overwrite(8)
+    file.pages[0].tags["BitsPerSample"].overwrite(12)
+  np.testing.assert_array_equal(pixels(folder)[0, ..., 0], GREY[:, :8])
+
+
+@pytest.mark.parametrize(
+  ("values", "options"),
+  [
+    (GREY.astype(np.int8), {}),
+    (np.uint16([GREY] * 3), {"photometric": "rgb", "planarconfig": "separate"}),
+    (np.uint8([GREY] * 2), {"extrasamples": [2], "planarconfig": "separate"}),
+  ],
+)
+def test_a_tiff_that_pillow_misreads_is_refused(folder, values, options):
+  tifffile.imwrite(fill(folder, GREY, ".tif") / "0.tif", values, **options)
+  with pytest.raises(InputError, match=r"0\.tif is a TIFF.*Save it as PNG"):
+    data.load(folder)
 
 
 def png_bytes(width, height, depth, content):
@@ -332,6 +368,47 @@ def test_the_hash_of_files_changes_when_the_pixels_do(folder):
   others.append(source(channels=1))
   Image.fromarray(255 - COLOUR).save(folder / "19.png")
   assert len({first, source(), *others}) == 5
+
+
+# The hashes are release 0.2.0's, which work directories hold.
+@pytest.mark.parametrize(
+  ("size", "resize", "before", "is_kept"),
+  [
+    ((6, 9), ("stretch",), "025c18947af270b5", True),
+    ((4, 4), ("stretch",), "b4be6978a8eb3bae", True),
+    ((4, 4), ("crop", 0.5), "39027ae3c2a4e376", True),
+    (
+      (4, 4),
+      ("crop", 0.5, "bilinear", "down"),
+      "39027ae3c2a4e376",
+      True,
+    ),  # The margins are whole.
+    ((4, 4), ("stretch", 0.5), "39027ae3c2a4e376", False),
+    ((4, 4), ("stretch", 0.5), "b4be6978a8eb3bae", False),
+    ((4, 4), ("crop", 0.8), "2b2df1c62e273cb6", True),
+    ((4, 4), ("crop", 0.8, "bilinear", "down"), "2b2df1c62e273cb6", False),
+    ((6, 9), ("crop", 0.5), "09fbac3ff08b8055", True),
+    ((6, 9), ("crop", 0.5, "lanczos"), "09fbac3ff08b8055", False),
+  ],
+)
+def test_the_hash_of_files_is_kept_where_the_pixels_are(
+  folder, size, resize, before, is_kept
+):
+  for i in range(3):
+    (folder / f"{i}.pgm").write_bytes(b"P5 9 6 255 " + bytes(range(i, i + 54)))
+  read = data.load(folder, image_size=size, resize=data.Resize(*resize), on_demand=True)
+  assert (read.whole.source == f"files-{before}") == is_kept
+
+
+def test_a_tiff_that_was_misread_has_a_new_hash(folder, monkeypatch):
+  path = fill(folder, GREY, ".tif") / "0.tif"
+  tifffile.imwrite(path, np.uint16(GREY), photometric="miniswhite")
+  today = data.load(folder, on_demand=True).whole
+  monkeypatch.setattr(_cache, "VERSION", 1)
+  monkeypatch.setattr(_decode, "_tiff_range", lambda *_: None)
+  before = data.load(folder, on_demand=True).whole
+  assert before.source != today.source
+  assert before.images[0].max() < 0.01 and today.images[0].min() > 0.99
 
 
 def test_decoding_on_demand_outlives_the_cache(folder, cache):

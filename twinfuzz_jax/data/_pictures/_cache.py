@@ -20,7 +20,7 @@ from twinfuzz_jax.data import _dataset
 T = TypeVar("T")
 
 MAX_DECODED = 2**40  # Bytes in one split. ImageNet at 384 pixels takes half of it.
-VERSION = 1  # Raise it whenever the same files would decode to other pixels.
+VERSION = 2  # Raise it, here and in `_decode.measure`, when some files decode anew.
 _ABANDONED_SECONDS = 600
 _ELSEWHERE = "set TWINFUZZ_CACHE to another folder"
 

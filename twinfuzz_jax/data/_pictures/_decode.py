@@ -36,7 +36,7 @@ _TURNS = {
 }
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
-Shape = tuple[int, int, int]  # Height, width, channels.
+Shape = tuple[int, ...]  # Height, width, channels.
 
 
 class Picture(NamedTuple):
@@ -72,8 +72,9 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 
 
 def measure(picture: Picture) -> Shape:
-  """A picture's upright shape: from its header alone, where that is enough."""
+  """A picture's upright shape, then the `_cache.VERSION` that first read it rightly."""
   with _opened(picture) as image:
+    version = 2 if _tiff_range(image, picture.name) else 1
     grey = Image.getmodebase(image.mode) == "L"
     if image.mode in ("P", "PA"):
       colours = np.reshape(image.getpalette() or [], (-1, 3))
@@ -83,7 +84,7 @@ def measure(picture: Picture) -> Shape:
       # Pillow itself turns a TIFF, as it loads.
       turned = image.format == "TIFF"
       width, height = image.copy().size if turned else (height, width)
-    return height, width, 1 if grey else 3
+    return height, width, 1 if grey else 3, version
 
 
 def decode(picture: Picture, shape: Shape, resize: _resize.Resize) -> np.ndarray:
@@ -101,6 +102,19 @@ def decode(picture: Picture, shape: Shape, resize: _resize.Resize) -> np.ndarray
     return np.asarray(_fit(plain, shape, resize, picture.name)).reshape(shape)
 
 
+def _tiff_range(image: Image.Image, name: str) -> tuple[int, int] | None:
+  """A TIFF's black and white, where Pillow leaves them other than its mode's usual."""
+  tags = image.tag_v2.named() if hasattr(image, "tag_v2") else {}
+  bits, raw = max(tags.get("BitsPerSample", [1])), tags.get("Compression", 1) == 1
+  planes = tags.get("PlanarConfiguration") == 2 and len(image.getbands()) > 1
+  signed = image.mode == "L" and 2 in tags.get("SampleFormat", ())
+  if signed or (planes and (image.mode == "LA" or (bits > 8 and raw))):
+    raise _errors.InputError(f"{name} is a TIFF that Pillow misreads. Save it as PNG.")
+  if image.mode[0] in "IF" and tags.get("PhotometricInterpretation") == 0:
+    return 1 if image.mode == "F" else 65535, 0
+  return (0, 4095) if bits == 12 else None
+
+
 def _eight_bits(image: Image.Image, name: str) -> Image.Image:
   """Scales deep grey images, which Pillow's own conversion would clip to white."""
   if image.mode[0] not in "IF":
@@ -115,7 +129,9 @@ def _eight_bits(image: Image.Image, name: str) -> Image.Image:
       f"{values.max():.4g}, so its black and white are unknown. Save it with unsigned "
       "8 or 16 bits, or as floats in [0, 1]."
     )
-  levels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+  black, white = _tiff_range(image, name) or (0, white)
+  scale = np.float32(255 / (white - black))
+  levels = np.rint((values - np.float32(black)) * scale).astype(np.uint8)
   if "transparency" in image.info:
     levels[values == image.info["transparency"]] = 255
   return Image.fromarray(levels)

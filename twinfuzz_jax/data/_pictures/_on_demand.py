@@ -71,7 +71,7 @@ class Pixels:
     return _dataset.Stored(self.array).digest
 
 
-def files_digest(contents: str, *settings: object) -> str:
+def files_digest(version: int, contents: str, *settings: object) -> str:
   """Names pictures by their files' hash and by how they are decoded."""
-  digest = hashlib.sha256(ascii((_cache.VERSION, contents, settings)).encode())
+  digest = hashlib.sha256(ascii((version, contents, settings)).encode())
   return _dataset.OF_FILES + digest.hexdigest()[:16]

@@ -175,8 +175,9 @@ def decode(
     )
 
   def files_digest() -> str:
-    effect = _resize.effect(resize, pictures.survey["shapes"].tolist(), shape)
-    return _on_demand.files_digest(pictures.contents(), shape, *effect)
+    shapes = pictures.survey["shapes"].tolist()
+    version, effect = max(s[3] for s in shapes), _resize.effect(resize, shapes, shape)
+    return _on_demand.files_digest(version, pictures.contents(), shape, *effect)
 
   entry, full = ((pictures.slot, resize), pictures.state), (pictures.count, *shape)
   if on_demand:
