@@ -12,7 +12,7 @@ from skimage import color
 from skimage import data as photographs
 
 from twinfuzz_jax import threats
-from twinfuzz_jax.threats._camera import _light, _noise
+from twinfuzz_jax.threats._camera import _blur, _encoding, _light, _noise
 
 slow = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -125,6 +125,40 @@ def test_blurs_match_scipy(image):
   np.testing.assert_allclose(
     changed("motion_blur", image, 3, tilt=0.4), expected, atol=1e-4
   )
+
+
+def test_each_level_of_blur_spreads_a_point_further_at_any_size():
+  for side in range(64, 260):
+    discs = _blur._discs((side, side, 1))
+    reach = len(discs[0]) // 2
+    squares = (np.mgrid[-reach : reach + 1, -reach : reach + 1] ** 2).sum(0)
+    variances = (discs * squares).sum((1, 2))
+    assert np.diff(np.sqrt(variances)).min() > 0.05
+    if side > 64:  # Half its radius squared, but for the steps of its edge.
+      radii = np.array([3, 4, 6, 8, 10]) * side / 224
+      np.testing.assert_allclose(np.sqrt(2 * variances[1:]), radii, rtol=0.2)
+
+
+def test_each_level_of_pixelation_keeps_fewer_pixels_at_any_size():
+  for side in range(6, 100):
+    scales = _encoding._scales((side, side, 1))
+    assert np.diff((side * scales + 1e-4).astype(int)).max() < 0
+    if 14 <= side <= 64:
+      assert scales.tolist() == [1, 0.95, 0.9, 0.85, 0.75, 0.65]
+
+
+@pytest.mark.parametrize(
+  ("name", "side"),
+  [
+    ("blur", 65),
+    ("pixelate", 8),
+    *(pytest.param(name, 75, marks=slow) for name in threats._camera.KINDS),
+  ],
+)
+def test_no_level_gives_the_image_of_the_next(name, side):
+  image = LARGE[:side, :side]
+  levels = np.stack([changed(name, image, level) for level in range(6)])
+  assert abs(np.diff(levels, axis=0)).max((1, 2, 3)).min() > 2 / 255
 
 
 def test_brightness_and_contrast():

@@ -34,15 +34,24 @@ def _radii(shape: Shape) -> np.ndarray:
 def _discs(shape: Shape) -> np.ndarray:
   """Each level's kernel: a disc, whose edge a Gaussian of three taps softens."""
   sigmas = by_size(shape, (0, 0.4, 0.5, 0.6, 0.2, 0.1), (0, 0.1, 0.5, 0.5, 0.5, 0.5))
-  reach = int(_radii(shape)[-1]) + 1
+  radii = _radii(shape)
+  reach = int(radii[-1]) + 1
   distance = np.hypot(*np.mgrid[-reach : reach + 1, -reach : reach + 1])
   kernels = [
     ndimage.gaussian_filter(
       1.0 * (distance <= radius), sigma, mode="constant", radius=1
     )
-    for radius, sigma in zip(_radii(shape), sigmas * length_scale(shape), strict=True)
+    for radius, sigma in zip(radii, sigmas * length_scale(shape), strict=True)
   ]
-  return np.array([kernel / kernel.sum() for kernel in kernels])
+  discs = np.array([kernel / kernel.sum() for kernel in kernels])
+  # A small disc may hold the same pixels as a neighbouring level's. A blend of both
+  # neighbours then stands in, whose variance grows with the square of the radius.
+  for level in range(1, len(discs) - 1):
+    near = [level - 1, level + 1]
+    if any(np.allclose(discs[level], disc, atol=1e-3) for disc in discs[near]):
+      share = np.interp(radii[level] ** 2, radii[near] ** 2, (0, 1))
+      discs[level] = np.average(discs[near], 0, (1 - share, share))
+  return discs
 
 
 def _defocus(image: jax.Array, _: jax.Array, change: Change) -> jax.Array:

@@ -34,7 +34,14 @@ _BLUE, _RED = 1.772, 1.402  # What JFIF divides the two colour differences by.
 
 
 def _scales(shape: Shape) -> np.ndarray:
-  return by_size(shape, (1, 0.95, 0.9, 0.85, 0.75, 0.65), (1, 0.6, 0.5, 0.4, 0.3, 0.25))
+  """Each level keeps fewer pixels than the one before, while more than one is left."""
+  small, large = (1, 0.95, 0.9, 0.85, 0.75, 0.65), (1, 0.6, 0.5, 0.4, 0.3, 0.25)
+  scales, sides = by_size(shape, small, large), np.array(shape[:2])
+  for level in range(1, len(scales)):
+    before, now = np.floor(np.outer(scales[level - 1 : level + 1], sides) + 1e-4)
+    if (now >= before).all():
+      scales[level] = min(scales[level], max(before.max() - 1, 1) / sides.max())
+  return scales
 
 
 def _box_weights(side: int, scale: jax.Array, least: float) -> jax.Array:
