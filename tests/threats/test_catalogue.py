@@ -139,6 +139,15 @@ def test_each_level_of_blur_spreads_a_point_further_at_any_size():
       np.testing.assert_allclose(np.sqrt(2 * variances[1:]), radii, rtol=0.2)
 
 
+@pytest.mark.parametrize("side", [80, 112, 224, 448, 1024])
+def test_discs_that_differ_are_not_blended(side):
+  discs = _blur._discs((side, side, 1))
+  reach = len(discs[0]) // 2
+  distance = np.hypot(*np.mgrid[-reach : reach + 1, -reach : reach + 1])
+  areas = [(distance <= r * (side / 224)).sum() for r in (3, 4, 6, 8, 10)]
+  np.testing.assert_allclose(discs[1:, reach, reach] * areas, 1, rtol=0.01)
+
+
 def test_each_level_of_pixelation_keeps_fewer_pixels_at_any_size():
   for side in range(6, 100):
     scales = _encoding._scales((side, side, 1))

@@ -48,7 +48,7 @@ def _discs(shape: Shape) -> np.ndarray:
   # neighbours then stands in, whose variance grows with the square of the radius.
   for level in range(1, len(discs) - 1):
     near = [level - 1, level + 1]
-    if any(np.allclose(discs[level], disc, atol=1e-3) for disc in discs[near]):
+    if abs(discs[near] - discs[level]).sum((1, 2)).min() < 0.01:
       share = np.interp(radii[level] ** 2, radii[near] ** 2, (0, 1))
       discs[level] = np.average(discs[near], 0, (1 - share, share))
   return discs
