@@ -67,6 +67,8 @@ class Graph:
   dynamic: tuple[bool, ...]  # Which of them may change.
   # Arrays that are part of the structure: neither trained nor saved.
   constants: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  # Running statistics that training uses as they are, and does not update.
+  frozen: frozenset[str] = frozenset()
 
   def from_image(self) -> set[str]:
     """The names of the tensors that depend on the image's pixels."""

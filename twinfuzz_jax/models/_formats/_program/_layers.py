@@ -246,6 +246,9 @@ def _softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array
 
 _ACTIVATIONS: dict[str, Operator] = {
   **{n: getattr(jax.nn, n) for n in ("relu", "selu", "sigmoid", "silu", "mish")},
+  # Not PyTorch's: ONNX writes ReLU6 and `clamp` alike. At a bound, where black and
+  # white pixels lie, it passes the gradient that `hardtanh` would hide from attacks.
+  "clip_layer": _ops.clamp,
   "elu": _elu,
   "gelu": _gelu,
   "hardsigmoid": _hardsigmoid,

@@ -95,6 +95,7 @@ class Interpreted:
         getattr(node.inputs.get(f"running_{s}"), "name", "") for s in ("mean", "var")
       ]
       tracks = all(graph.weights.get(name) in state for name in names)
+      tracks &= graph.frozen.isdisjoint(names)
       if key is not None and tracks and "batch_norm" in node.op:
         x, rest = node.arguments(values)
         values[node.outputs[0]], *running = _layers.train_batch_norm(x, **rest)

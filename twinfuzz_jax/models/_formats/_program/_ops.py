@@ -140,7 +140,7 @@ def _max(
   return results if keepdim else [result.squeeze(dim) for result in results]
 
 
-def _clamp(
+def clamp(
   x: jax.Array,
   min: jax.typing.ArrayLike | None = None,
   max: jax.typing.ArrayLike | None = None,
@@ -305,7 +305,7 @@ _POINTWISE: dict[str, Operator] = {
   **{n: _binary(getattr(jnp, n)) for n in ("logical_and", "logical_or", "remainder")},
   **{n: _binary(getattr(operator, n)) for n in ("mul", "eq", "ne", "lt", "le")},
   **{n: _binary(getattr(operator, n)) for n in ("gt", "ge")},
-  **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), _clamp),
+  **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), clamp),
   "abs": _abs,
   "add": lambda x, other, alpha=1: x + _scaled(other, alpha),
   "addcmul": lambda x, tensor1, tensor2, value=1: x + _scaled(tensor1 * tensor2, value),
