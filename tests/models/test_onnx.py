@@ -1,11 +1,14 @@
 """Imported ONNX models, against onnxruntime."""
 
+import inspect
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
 
 from twinfuzz_jax import _errors, data, kernels, models, training
-from twinfuzz_jax.models._formats.onnx import _onnx
+from twinfuzz_jax.models._formats.onnx import _onnx, _translate
 
 onnx = pytest.importorskip("onnx")
 runtime = pytest.importorskip("onnxruntime")
@@ -147,6 +150,12 @@ OPERATIONS = {
     lambda g, x: g.Upsample(x, scales=[1.0, 1.0, 2.0, 2.0], mode="linear"),
     lambda g, x: g.LRN(x, size=3, alpha=0.3),
     lambda g, x: g.Dropout(x, ratio=0.3),
+    lambda g, x: g.ImageScaler(x, scale=0.5, bias=[1.0, 2.0, 3.0, 4.0]),
+  ],
+  10: [
+    lambda g, x: g.Resize(x, floats(1, 1, 0.6, 0.7)),
+    lambda g, x: g.Resize(x, floats(1, 1, 0.8, 1.7)),
+    lambda g, x: g.Resize(x, floats(1, 1, 0.6, 1.5), mode="linear"),
   ],
   18: [
     *(lambda g, x, op=op: getattr(g, op)(x) for op in SIMPLE),
@@ -190,6 +199,10 @@ OPERATIONS = {
       else_branch=branch("Abs"),
     ),
     resize([1.5, 0.7]),
+    lambda g, x: resize([1, 0.7], mode="linear")(g, g.Tile(x, ints(1, 1, 1, 5))),
+    resize(sizes=[5, 9], mode="linear", keep_aspect_ratio_policy="not_smaller"),
+    lambda g, x: g.Clip(x, floats(2), floats(1)),
+    lambda g, x: g.Mul(x, g.Elu(normal(6))),
     resize([2, 2], how="asymmetric", nearest_mode="floor"),
     resize(sizes=[4, 11], mode="linear"),
     resize(sizes=[4, 11], mode="linear", how="align_corners"),
@@ -252,6 +265,99 @@ def test_training_changes_the_weights_and_they_are_written_back(
   restored = models.load(tmp_path / "model")
   assert restored.network == classifier.network
   np.testing.assert_array_equal(restored(x), changed(x))
+
+
+def test_clip_passes_the_gradient_of_black_and_white_pixels(tmp_path):
+  weights = normal(168, 2)
+  path = write(
+    tmp_path, lambda g, x: g.MatMul(g.Flatten(g.Clip(x, floats(0), floats(1))), weights)
+  )
+  classifier = _onnx.load(path)
+  gradient = jax.grad(lambda x: classifier(x)[0])(images(1).round()[0])
+  np.testing.assert_array_equal(nchw(gradient[None]).ravel(), weights[:, 0])
+  assert [layer.kind for layer in classifier.layers] == ["activation", "dense"]
+
+
+def test_statistics_that_layers_share_are_the_same_in_training(tmp_path):
+  def build(g, x):
+    zeros, ones = g.name(np.zeros(4, "f")), g.name(np.ones(4, "f"))
+    x = g.BatchNormalization(x, normal(4), normal(4), zeros, ones)
+    x = g.BatchNormalization(x, normal(4), normal(4), g.Identity(zeros), ones)
+    return g.MatMul(g.Flatten(x), normal(168, 3))
+
+  classifier, x = _onnx.load(write(tmp_path, build)), images()
+  trained = jax.jit(lambda x: classifier.apply(x, key=jax.random.key(0)))(x)
+  assert_close(classifier.replace(state=trained.state)(x), trained.logits)
+
+
+def test_no_translation_can_swallow_an_attribute():
+  for op, translation in _translate.OPERATORS.items():
+    assert not inspect.getfullargspec(translation).varkw, op
+
+
+def doubled(g, x, times):
+  for _ in range(times):
+    x = g.Concat(x, x, axis=0)
+  return x
+
+
+def many_copies(g):
+  block = g.ConstantOfShape(ints(2**22))
+  return g.Sum(*(g.ReduceMax(g.Neg(block)) for _ in range(200)))
+
+
+HUGE = {
+  "fill": lambda g: g.ConstantOfShape(ints(2**15, 2**15)),
+  "expand": lambda g: g.Expand(floats(1), ints(2**15, 2**15)),
+  "tile": lambda g: g.Tile(normal(2**10), ints(2**20)),
+  "range": lambda g: g.Cast(g.Range(*np.int32([-2e9, 2e9, 4])), to=1),
+  "pad": lambda g: g.Pad(floats(1), ints(0, 2**30)),
+  "broadcast": lambda g: g.Add(normal(2**15, 1), normal(2**15)),
+  "gather": lambda g: g.Gather(normal(1, 2**15), np.zeros(2**15, int)),
+  "one_hot": lambda g: g.OneHot(ints(0, 1), ints(2**29), floats(0, 1)),
+  "resize": lambda g: g.Resize(floats(1, 2), "", floats(2**29)),
+  "product": lambda g: g.MatMul(normal(2**15, 1), normal(1, 2**15)),
+  "doubling": lambda g: doubled(g, floats(1), 30),
+  "many": many_copies,
+}
+
+
+@pytest.mark.parametrize("kind", HUGE)
+def test_a_small_file_cannot_ask_for_gigabytes_of_constants(kind, tmp_path):
+  def build(g, x):
+    return g.Add(g.MatMul(g.Flatten(x), normal(168, 3)), g.ReduceMax(HUGE[kind](g)))
+
+  path = write(tmp_path, build)
+  tracemalloc.start()
+  try:
+    with pytest.raises(
+      _errors.InputError, match=r"constants would take over 2\d\d MiB"
+    ):
+      _onnx.load(path)
+    assert tracemalloc.get_traced_memory()[1] < 2**28
+  finally:
+    tracemalloc.stop()
+
+
+def test_other_sizes_are_limited_too(tmp_path):
+  path = write(tmp_path, lambda g, x: g.Tile(x, ints(1, 1, 2**11, 2**11)))
+  with pytest.raises(_errors.InputError, match=r"Tile.*limit is 268,435,456"):
+    _onnx.load(path)
+  with pytest.raises(_errors.InputError, match="limit is 268,435,456"):
+    _onnx.load(write(tmp_path, dense, (1, 3, 2**14, 2**14)))
+
+  model = onnx.load(write(tmp_path, lambda g, x: g.F0(x, domain="own")))
+  for i in range(30):
+    twice = [
+      onnx.helper.make_node(f"F{i + 1}", [a], [b], domain="own")
+      for a, b in ("xy", "yz")
+    ]
+    model.functions.append(
+      onnx.helper.make_function("own", f"F{i}", "x", "z", twice, [])
+    )
+  onnx.save(model, path)
+  with pytest.raises(_errors.InputError, match="over 131,072 nodes"):
+    _onnx.load(path)
 
 
 def dense(g, x):
@@ -338,7 +444,14 @@ def test_external_data_must_lie_in_the_models_folder(location, tmp_path):
     (dense, {}, r"shape \(7, 6, 4\), because of MatMul"),
     (dense, {"sizes": ("N", 3, "H", "W")}, "what size of image"),
     (dense, {"sizes": ("N", 50)}, "no square image"),
-    (dense, {"dtype": np.uint8}, "float"),
+    (dense, {"dtype": np.uint8}, "nothing that shows its classes' scores"),
+    (lambda g, x: g.Softmax(x, order=1), {}, "attribute order is not"),
+    (lambda g, x: g.Cast(x, to=1, exact=1), {}, "attribute exact is not"),
+    (lambda g, x: g.Add(x, g.Abs(floats(1), exact=1)), {}, "attribute exact is not"),
+    (lambda g, x: g.Gelu(x, approximate="fast"), {}, "approximate='fast' is not"),
+    (lambda g, x: g.MaxPool(x, **WINDOW, auto_pad="SAME"), {}, "auto_pad='SAME' is"),
+    (lambda g, x: g.Attention(x, x, x, left_window_size=2), {}, "left_window_size=2"),
+    (lambda g, x: g.Add(x, g.RandomNormal(shape=[1])), {}, "supported: RandomNormal"),
     (dense, {"opset": 6}, "opset 6"),
   ],
 )

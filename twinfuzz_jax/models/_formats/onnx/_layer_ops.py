@@ -1,33 +1,40 @@
 """ONNX's layers as PyTorch's, called as the operators of `_tensor_ops` are."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from twinfuzz_jax import kernels
-from twinfuzz_jax.models._formats._program import _resampling
 from twinfuzz_jax.models._formats._program._graph import Ref
-from twinfuzz_jax.models._formats.onnx._builder import Builder, Value, ints, known
+from twinfuzz_jax.models._formats.onnx import _resizing
+from twinfuzz_jax.models._formats.onnx._builder import (
+  Builder,
+  UnsupportedError,
+  Value,
+  ints,
+  known,
+)
 from twinfuzz_jax.models._formats.onnx._tensor_ops import Translation, unary
 
 Sizes = Sequence[int]
+AutoPad = Literal["", "NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID"]
 _TRAINING = "it was exported in training mode; export the model for inference"
 
 
 def _window(
   size: Sizes,
   kernel_shape: Sizes,
-  strides: Sizes = (),
-  dilations: Sizes = (),
-  pads: Sizes = (),
-  auto_pad: str = "NOTSET",
+  strides: Sizes,
+  dilations: Sizes,
+  pads: Sizes,
+  auto_pad: AutoPad,
 ) -> dict[str, Any]:
   """How a convolution or a pooling moves over an image, in PyTorch's terms."""
   rank = len(size)
   if rank not in (1, 2):
-    raise ValueError("only windows of one or two dimensions are supported")
+    raise UnsupportedError("only windows of one or two dimensions are supported")
   strides, dilations = (list(given or [1] * rank) for given in (strides, dilations))
   pads = pads or [0] * 2 * rank
   sides: Sequence[kernels.Pair] = list(zip(pads[:rank], pads[rank:], strict=True))
@@ -41,34 +48,47 @@ def _window(
 
 
 def _conv(
-  b: Builder, x: Value, w: Value, bias: Any = None, group: int = 1, **window: Any
+  b: Builder,
+  x: Value,
+  w: Value,
+  bias: Any = None,
+  *,
+  group: int = 1,
+  kernel_shape: Sizes = (),  # The weights show it too.
+  strides: Sizes = (),
+  dilations: Sizes = (),
+  pads: Sizes = (),
+  auto_pad: AutoPad = "NOTSET",
 ) -> Ref:
   size = b.shape(x)[2:]
-  window["kernel_shape"] = b.shape(w)[2:]
-  moves = _window(size, **window)
+  moves = _window(size, b.shape(w)[2:], strides, dilations, pads, auto_pad)
   return b(f"conv{len(size)}d", x, weight=w, bias=bias, groups=group, **moves)
 
 
-def _max_pool(
-  b: Builder, x: Value, ceil_mode: int = 0, storage_order: int = 0, **window: Any
-) -> Ref:
-  size, kernel = b.shape(x)[2:], window["kernel_shape"]
-  settings = _window(size, **window) | {"ceil_mode": bool(ceil_mode)}
-  return b(f"max_pool{len(size)}d", x, kernel_size=kernel, **settings)
+def _pool(kind: str) -> Translation:
+  def translate(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    storage_order: int = 0,  # Of the indices, which are never returned.
+  ) -> Ref:
+    size = b.shape(x)[2:]
+    settings = _window(size, kernel_shape, strides, dilations, pads, auto_pad)
+    if set(settings.pop("dilation")) != {1}:
+      raise UnsupportedError("dilated pooling is not supported")
+    settings["ceil_mode"] = bool(ceil_mode)
+    if kind == "avg":
+      settings["count_include_pad"] = bool(count_include_pad)
+    return b(f"{kind}_pool{len(size)}d", x, kernel_size=kernel_shape, **settings)
 
-
-def _average_pool(
-  b: Builder, x: Value, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
-) -> Ref:
-  size, kernel = b.shape(x)[2:], window["kernel_shape"]
-  settings = _window(size, **window)
-  if set(settings.pop("dilation")) != {1}:
-    raise ValueError("dilated pooling is not supported")
-  settings |= {
-    "ceil_mode": bool(ceil_mode),
-    "count_include_pad": bool(count_include_pad),
-  }
-  return b(f"avg_pool{len(size)}d", x, kernel_size=kernel, **settings)
+  return translate
 
 
 def _global(op: str) -> Translation:
@@ -82,10 +102,12 @@ def _gemm(
   bias: Any = None,
   alpha: float = 1,
   beta: float = 1,
-  **transposed: int,
+  transA: int = 0,
+  transB: int = 0,
+  broadcast: int = 1,  # Left over from opset 6; the bias always broadcasts.
 ) -> Ref:
-  x = b("t", x) if transposed.get("transA") else x
-  w = b("t", w) if transposed.get("transB") else w
+  x = b("t", x) if transA else x
+  w = b("t", w) if transB else w
   return b("addmm", 0 if bias is None else bias, mat1=x, mat2=w, beta=beta, alpha=alpha)
 
 
@@ -102,9 +124,9 @@ def _batch_norm(
   spatial: int = 1,
 ) -> Ref:
   if training_mode or any(b.outputs[1:]):
-    raise ValueError(_TRAINING)
+    raise UnsupportedError(_TRAINING)
   if len(b.shape(mean)) != 1:
-    raise ValueError("statistics for each pixel are not supported")
+    raise UnsupportedError("statistics for each pixel are not supported")
   # ONNX's momentum is the share of the old statistics, and PyTorch's that of the new.
   # One of 1 would read as PyTorch's mark for a cumulative average.
   statistics = {"running_mean": mean, "running_var": variance}
@@ -169,7 +191,7 @@ def _dropout(
   b: Builder, x: Value, ratio: Any = None, training_mode: Any = None, seed: int = 0
 ) -> Ref:
   if any(ints(training_mode)):
-    raise ValueError(_TRAINING)
+    raise UnsupportedError(_TRAINING)
   return b("dropout", x, p=0.5 if ratio is None else known(ratio).item(), train=False)
 
 
@@ -188,7 +210,11 @@ def _softmax(op: str) -> Translation:
 def _clip(b: Builder, x: Value, min: Any = None, max: Any = None) -> Ref:
   if min is None or max is None or Ref in (type(min), type(max)):
     return b("clamp", x, min=min, max=max)
-  return b("hardtanh", x, min_val=known(min).item(), max_val=known(max).item())
+  return b("clip_layer", x, min=known(min).item(), max=known(max).item())
+
+
+def _gelu(b: Builder, x: Value, approximate: Literal["none", "tanh"] = "none") -> Ref:
+  return b("gelu", x, approximate=approximate)
 
 
 def _hard_sigmoid(b: Builder, x: Value, alpha: float = 0.2, beta: float = 0.5) -> Ref:
@@ -208,10 +234,13 @@ def _attention(
   q_num_heads: int = 0,
   kv_num_heads: int = 0,
   softcap: float = 0,
-  **_: object,
+  left_window_size: Literal[-1] = -1,
+  right_window_size: Literal[-1] = -1,
+  softmax_precision: int = 1,  # All floats are float32 here.
+  qk_matmul_output_mode: int = 0,  # Of a result that is never returned.
 ) -> Ref:
   if softcap or (is_causal and mask is not None):
-    raise ValueError("capped scores, or two masks at once, are not supported")
+    raise UnsupportedError("capped scores, or two masks at once, are not supported")
 
   def swapped(x: Value) -> Ref:
     return b("transpose", x, dim0=1, dim1=2)
@@ -227,89 +256,20 @@ def _attention(
   return b("flatten", swapped(y), start_dim=2) if joined else y
 
 
-def _places(size: int, count: int, scale: float, convention: str) -> np.ndarray:
-  """Where each pixel of a resized axis lies on the original."""
-  index = np.arange(count)
-  centres = (index + 0.5) / scale - 0.5
-  conventions = {
-    "align_corners": index * (size - 1) / max(count - 1, 1),
-    "asymmetric": index / scale,
-    "half_pixel": centres,
-    "half_pixel_symmetric": centres + (size - count / scale) / 2,
-    "pytorch_half_pixel": centres * (count > 1),
-    "tf_half_pixel_for_nn": centres + 0.5,
-  }
-  if convention not in conventions:
-    raise ValueError(f"{convention} is not supported")
-  return conventions[convention]
-
-
-_ROUNDINGS: dict[str, Callable[..., np.ndarray]] = {
-  "ceil": np.ceil,
-  "floor": np.floor,
-  "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-  "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-}
-
-
-def _resize(
-  b: Builder,
-  x: Value,
-  roi: Any = None,
-  scales: Any = None,
-  sizes: Any = None,
-  *,
-  mode: str = "nearest",
-  coordinate_transformation_mode: str = "half_pixel",
-  nearest_mode: str = "round_prefer_floor",
-  cubic_coeff_a: float = -0.75,
-  exclude_outside: int = 0,
-  antialias: int = 0,
-  axes: Sizes = (),
-  keep_aspect_ratio_policy: str = "stretch",
-  extrapolation_value: float = 0,
-) -> Value:
-  if b.opset < 11:  # Until then, as Upsample: the scales came second, without options.
-    scales = roi if scales is None else scales
-    coordinate_transformation_mode, nearest_mode = "asymmetric", "floor"
-  if keep_aspect_ratio_policy != "stretch":
-    raise ValueError("keeping the aspect ratio is not supported")
-  shape, counts = b.shape(x), ints(sizes)
-  for i, axis in enumerate(axes or range(len(shape))):
-    size = shape[axis]
-    scale = counts[i] / size if counts else float(known(scales)[i])
-    if scale == 1:
-      continue
-    count = counts[i] if counts else int(size * scale)
-    places = _places(size, count, scale, coordinate_transformation_mode)
-    if mode == "nearest":
-      # Rounding errors must not move a place that lies on a tie.
-      places = _ROUNDINGS[nearest_mode](places.round(5)).clip(0, size - 1)
-    weights = _resampling.matrix(
-      size,
-      places,
-      cubic=cubic_coeff_a if mode == "cubic" else None,
-      stretch=max(1 / scale, 1) if antialias and mode != "nearest" else 1,
-      repeat_edges=not exclude_outside,
-    )
-    x = b("resample", x, dim=axis, weights=weights)
-  return x
-
-
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 _ACTIVATIONS = ("HardSwish", "Mish", "Relu", "Sigmoid", "Softplus", "Tanh")
 TABLE: dict[str, Translation] = {
   **{name: unary(name.lower()) for name in _ACTIVATIONS},
-  **dict.fromkeys(("Resize", "Upsample"), _resize),
+  **dict.fromkeys(("Resize", "Upsample"), _resizing.resize),
   "Attention": _attention,
-  "AveragePool": _average_pool,
+  "AveragePool": _pool("avg"),
   "BatchNormalization": _batch_norm,
   "Celu": lambda b, x, alpha=1: b("elu", x, alpha=alpha, input_scale=1 / alpha),
   "Clip": _clip,
   "Conv": _conv,
   "Dropout": _dropout,
   "Elu": lambda b, x, alpha=1: b("elu", x, alpha=alpha),
-  "Gelu": lambda b, x, approximate="none": b("gelu", x, approximate=approximate),
+  "Gelu": _gelu,
   "Gemm": _gemm,
   "GlobalAveragePool": _global("mean"),
   "GlobalMaxPool": _global("amax"),
@@ -322,7 +282,7 @@ TABLE: dict[str, Translation] = {
   "LpNormalization": _lp_norm,
   "LRN": _lrn,
   "MatMul": lambda b, x, y: b("matmul", x, other=y),
-  "MaxPool": _max_pool,
+  "MaxPool": _pool("max"),
   "PRelu": lambda b, x, slope: b("leaky_relu", x, negative_slope=slope),
   "RMSNormalization": _over_last_axes("rms_norm"),
   "Selu": lambda b, x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: b(

@@ -2,19 +2,27 @@
 
 Each takes the builder, then the node's inputs in order and its attributes by name.
 Many attributes became inputs in a later opset, and one argument serves for both.
+An attribute without an argument is refused, so none of these takes `**keywords`.
 """
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from twinfuzz_jax.models._formats._program import _ops
 from twinfuzz_jax.models._formats._program._graph import Ref
 from twinfuzz_jax.models._formats.onnx import _file
-from twinfuzz_jax.models._formats.onnx._builder import Builder, Value, ints, known
+from twinfuzz_jax.models._formats.onnx._builder import (
+  Builder,
+  UnsupportedError,
+  Value,
+  ints,
+  known,
+)
 
 Translation = Callable[..., Any]
 
@@ -40,19 +48,29 @@ def _power(b: Builder, x: Value, y: Value) -> Ref:
   return b("pow", x, exponent=y)
 
 
-def _cast(b: Builder, x: Value, to: int, **_: object) -> Ref:
-  dtype = _file.package().helper.tensor_dtype_to_np_dtype(to)
+def _to(b: Builder, x: Value, dtype: np.dtype) -> Ref:
+  if not re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)", dtype.name):
+    raise UnsupportedError(f"a cast to {dtype} is not supported")
   return b("to", x, dtype=_ops.working_dtype(dtype))
 
 
-def _cast_like(b: Builder, x: Value, like: Value, **_: object) -> Value:
-  dtype = b.dtype(like)
+# `saturate` and `round_mode` apply only to floats of eight bits, which are refused.
+def _cast(
+  b: Builder, x: Value, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Ref:
+  return _to(b, x, _file.package().helper.tensor_dtype_to_np_dtype(to))
+
+
+def _cast_like(
+  b: Builder, x: Value, like: Value, saturate: int = 1, round_mode: str = "up"
+) -> Value:
   if isinstance(x, np.ndarray):
-    return x.astype(dtype)
-  return b("to", x, dtype=_ops.working_dtype(dtype))
+    b.spend(x.size * b.dtype(like).itemsize)
+    return x.astype(b.dtype(like))
+  return _to(b, x, b.dtype(like))
 
 
-def _reduction(op: str, **settings: Any) -> Translation:
+def _reduction(op: str, squared: bool = False, **settings: Any) -> Translation:
   def translate(
     b: Builder,
     x: Value,
@@ -60,9 +78,10 @@ def _reduction(op: str, **settings: Any) -> Translation:
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
   ) -> Value:
+    x = b("square", x) if squared else x
     if noop_with_empty_axes and not ints(axes):
       if settings:
-        raise ValueError("a norm over no axes is not supported")
+        raise UnsupportedError("a norm over no axes is not supported")
       return x
     return b(op, x, dim=ints(axes), keepdim=bool(keepdims), **settings)
 
@@ -146,17 +165,19 @@ def _pad(
   pads: Any,
   value: Any = None,
   axes: Any = None,
-  mode: str = "constant",
+  mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Ref:
   rank = len(b.shape(x))
   sides = np.zeros((rank, 2), int)
   sides[ints(axes) or slice(None)] = np.reshape(ints(pads), (2, -1)).T
-  mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+  how = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
   fill = None if value is None else float(known(value).item())
-  return b("pad", x, pad=sides[::-1].ravel().tolist(), mode=mode, value=fill)
+  return b("pad", x, pad=sides[::-1].ravel().tolist(), mode=how, value=fill)
 
 
-def _space_to_depth(b: Builder, x: Value, blocksize: int) -> Ref:
+def _space_to_depth(
+  b: Builder, x: Value, blocksize: int, mode: Literal["DCR"] = "DCR"
+) -> Ref:
   (n, c, h, w), k = b.shape(x), blocksize
   blocks = b("reshape", x, shape=[n, c, h // k, k, w // k, k])
   moved = b("permute", blocks, dims=[0, 3, 5, 1, 2, 4])
@@ -199,9 +220,7 @@ TABLE: dict[str, Translation] = {
   "ReduceMean": _reduction("mean"),
   "ReduceMin": _reduction("amin"),
   "ReduceSum": _reduction("sum"),
-  "ReduceSumSquare": lambda b, x, *rest, **attributes: _reduction("sum")(
-    b, b("square", x), *rest, **attributes
-  ),
+  "ReduceSumSquare": _reduction("sum", squared=True),
   "Reshape": _reshape,
   "Shape": _shape,
   "Size": lambda b, x: np.array(math.prod(b.shape(x)), np.int64),

@@ -1,9 +1,6 @@
-"""Translates an ONNX graph into PyTorch's operators, for one shape of input.
+"""Translates an ONNX graph into PyTorch's operators, for one shape of input."""
 
-Whatever depends on neither the pixels nor the weights, such as arithmetic on shapes,
-is computed here, once, by ONNX's reference implementation.
-"""
-
+import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,22 +11,30 @@ import numpy as np
 from twinfuzz_jax import _errors
 from twinfuzz_jax.models._formats._program import _graph, _ops
 from twinfuzz_jax.models._formats._program._graph import Graph, Ref
-from twinfuzz_jax.models._formats.onnx import _file, _layer_ops, _tensor_ops, _weights
-from twinfuzz_jax.models._formats.onnx._builder import Builder, Value, known
+from twinfuzz_jax.models._formats.onnx import (
+  _attributes,
+  _file,
+  _folding,
+  _layer_ops,
+  _ml_ops,
+  _tensor_ops,
+  _weights,
+)
+from twinfuzz_jax.models._formats.onnx._builder import (
+  Builder,
+  UnsupportedError,
+  Value,
+  known,
+)
 from twinfuzz_jax.models._formats.onnx._file import Call
 from twinfuzz_jax.models._formats.onnx._input import Input
 
-OPERATORS = _tensor_ops.TABLE | _layer_ops.TABLE
+OPERATORS = _tensor_ops.TABLE | _layer_ops.TABLE | _ml_ops.TABLE
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm", "MatMulNBits")
-
-
-def leading_to(output: str, calls: Sequence[Call]) -> list[Call]:
-  needed, kept = {output}, []
-  for call in reversed(calls):
-    if needed.intersection(call.outputs):
-      needed |= call.reads
-      kept.append(call)
-  return kept[::-1]
+_REPLACE = (
+  "Export the model without that, or scan it through a function that runs it, as a "
+  "black box."
+)
 
 
 def refuse_quantised(calls: Sequence[Call], path: object) -> None:
@@ -48,42 +53,41 @@ def _refuse_missing(calls: Sequence[Call], varying: set[str], path: object) -> N
       continue
     if runs := bool(varying & call.reads):
       varying.update(call.outputs)
-    if (runs or "." in call.op) and call.op not in (*OPERATORS, "If"):
+    folds = not runs and call.op in _folding.COUNTS
+    if not folds and call.op not in (*OPERATORS, "If"):
       missing.add(call.op)
   if missing:
+    fused = any(op.startswith("com.microsoft.") for op in missing)
+    remedy = "Export it without a runtime's own optimisations." if fused else _REPLACE
     raise _errors.InputError(
       f"{path} uses operators that are not supported: {', '.join(sorted(missing))}. "
-      "Export it without a runtime's own optimisations, or replace those layers."
+      f"{remedy}"
     )
 
 
-def _fold(call: Call, values: Mapping[str, Value], opset: int) -> list[np.ndarray]:
-  onnx = _file.package()
-  given = {name: values[name] for name in call.reads}
-  inputs, outputs = (
-    [onnx.helper.make_empty_tensor_value_info(name) for name in names]
-    for names in (given, call.outputs)
-  )
-  graph = onnx.helper.make_graph([call.proto], call.op, inputs, outputs)
-  evaluator = _file.package("onnx.reference").ReferenceEvaluator(graph, {"": opset})
-  return list(map(np.asarray, evaluator.run(None, given)))
+def _results(b: Builder, call: Call, values: dict[str, Value]) -> Any:
+  inputs = [values[name] if name else None for name in call.inputs]
+  if call.op == "If":
+    _attributes.check_standard(call, b.opset)
+    branch = call.attributes["then_branch" if known(inputs[0]) else "else_branch"]
+    inner = values | _file.arrays(branch)
+    run(b, _file.calls(branch), inner)
+    return [inner[output.name] for output in branch.output]
+  if call.op in _folding.COUNTS and not any(isinstance(x, Ref) for x in inputs):
+    _attributes.check_standard(call, b.opset)
+    return _folding.fold(b, call, values)
+  if call.op not in OPERATORS:
+    raise UnsupportedError("this operator is not supported")
+  _attributes.check_translated(call, OPERATORS[call.op])
+  return OPERATORS[call.op](b, *inputs, **call.attributes)
 
 
-def _run(b: Builder, calls: Sequence[Call], values: dict[str, Value]) -> None:
+def run(b: Builder, calls: Sequence[Call], values: dict[str, Value]) -> None:
   """Adds each call's results to `values`."""
   for call in (call for call in calls if call.outputs[0] not in values):
     try:
       b.outputs = call.outputs
-      inputs = [values[name] if name else None for name in call.inputs]
-      if call.op == "If":
-        branch = call.attributes["then_branch" if known(inputs[0]) else "else_branch"]
-        inner = values | _file.arrays(branch)
-        _run(b, _file.calls(branch), inner)
-        results: Any = [inner[output.name] for output in branch.output]
-      elif call.op in _weights.SIZES or any(isinstance(x, Ref) for x in inputs):
-        results = OPERATORS[call.op](b, *inputs, **call.attributes)
-      else:
-        results = _fold(call, values, b.opset)
+      results = _results(b, call, values)
     except _errors.InputError:
       raise
     except (*_graph.FAILURES, MemoryError, RuntimeError) as error:
@@ -104,23 +108,23 @@ def translate(
   opset: int,
   path: object,
 ) -> Graph:
-  """The graph from an image to the logits behind `output`."""
+  """The graph from an image to `output`."""
   trainable, statistics = _weights.find(calls, arrays)
   stored: Collection[str] = trainable | statistics
   _refuse_missing(calls, {given.name, *stored}, path)
-  batch, (height, width, channels) = given.sizes[0], given.image_shape
-  b = Builder(opset, batch, given.name, {})
+  batch, (height, width, channels) = given.batch, given.image_shape
+  b = Builder(opset, batch, given.name, sum(a.nbytes for a in arrays.values()))
   values: dict[str, Value] = {**arrays, **{name: Ref(name) for name in stored}}
 
   def trace(weights: Mapping[str, jax.Array], images: jax.Array) -> None:
     b.values |= {**weights, given.name: _ops.Image(images)}
-    x = Ref(given.name)
+    b.check_size(x := Ref(given.name))
     if not given.channels_first:
       x = b("permute", x, dims=[0, 2, 3, 1])
     if b.shape(x) != given.sizes:
       x = b("reshape", x, shape=list(given.sizes))
     values[given.name] = x
-    _run(b, calls, values)
+    run(b, calls, values)
 
   specs = {
     name: jax.ShapeDtypeStruct(arrays[name].shape, jnp.float32) for name in stored
@@ -128,7 +132,11 @@ def translate(
   images = jax.ShapeDtypeStruct((batch, *given.image_shape), jnp.float32)
   try:
     jax.eval_shape(trace, specs, images)
-  except _errors.InputError as error:
+  except ValueError as error:
+    if isinstance(error.__cause__, UnsupportedError):
+      raise _errors.InputError(
+        f"Cannot run {path}, because of {error}. {_REPLACE}"
+      ) from error
     raise _errors.InputError(
       f"Cannot run {path} on images of shape {given.image_shape}, because of {error}. "
       "Check `input_shape=`, or replace that layer."
@@ -136,15 +144,17 @@ def translate(
   result = values.get(output)
   if not isinstance(result, Ref):
     raise _errors.InputError(f"The output of {path} does not depend on its input.")
-  logits = _graph.before_activation(b.nodes, result.name)
-  nodes, needed = _graph.leading_to(logits, b.nodes)
+  nodes, needed = _graph.leading_to(result.name, b.nodes)
+  readers = collections.Counter(name for node in nodes for name in node.reads)
   return Graph(
     nodes,
     given.name,
-    logits,
+    result.name,
     weights={name: name for name in sorted(needed.intersection(stored))},
     trainable=frozenset(needed & trainable),
     sizes=(batch, channels, height, width),
     dynamic=(False,) * 4,
     constants={name: a for name, a in b.constants.items() if name in needed},
+    # Exporters store equal tensors once, and one tensor cannot follow two layers.
+    frozen=frozenset(name for name in statistics if readers[name] > 1),
   )
