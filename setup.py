@@ -59,6 +59,7 @@ setuptools.setup(
     "optax>=0.2.6",
     "orbax-checkpoint>=0.12.13",
     "pillow>=11",
+    "pyarrow>=18",
     "scipy>=1.14",
     "tensorflow-datasets>=4.9.10",
     "tqdm>=4.66",

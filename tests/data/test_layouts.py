@@ -118,17 +118,6 @@ DOWNLOADS = {
     "ab",
     None,
   ),
-  "HAM10000": (
-    {
-      "HAM10000_images_part_1/ISIC_1{}.jpg": 0,
-      "HAM10000_images_part_1/ISIC_2{}.jpg": 1,
-      "HAM10000_images_part_2/ISIC_3{}.jpg": 0,
-      "HAM10000_metadata.csv": "lesion_id,image_id,dx,dx_type,age\n"
-      + lines("x,ISIC_1{},a,h,5", "x,ISIC_2{},b,h,5", "x,ISIC_3{},a,h,5"),
-    },
-    "ab",
-    None,
-  ),
   "Tiny ImageNet": (
     folders("t/train", names=WNIDS, inner="images/")
     | {
@@ -383,6 +372,19 @@ REFUSALS = {
     load(labels="d/t.csv"),
     "xy",
   ),
+  "HAM10000": (
+    {
+      "HAM10000_images_part_1/ISIC_1{}.jpg": 0,
+      "HAM10000_images_part_1/ISIC_2{}.jpg": 1,
+      "HAM10000_images_part_2/ISIC_3{}.jpg": 0,
+      "HAM10000_metadata.csv": "lesion_id,image_id,dx,dx_type,age\n"
+      + lines("x,ISIC_1{},a,h,5", "x,ISIC_2{},b,h,5", "x,ISIC_3{},a,h,5"),
+    },
+    load(),
+    "`labels='d.HAM10000_metadata.csv'`",
+    load(labels="d/HAM10000_metadata.csv"),
+    "ab",
+  ),
   "namesakes": (
     {f"{s}/{n}": k for s in ("train", "test") for n, k in FLAT.items()}
     | {"t.csv": TABLE},
@@ -443,8 +445,29 @@ REFUSALS = {
   "two archives": (
     {"a.npz": GOOD, "b.npz": {"x_val": X[:4], "y_val": Y[:4]}},
     load(),
-    "`test=`",
+    r"or an \.npz file",
     load("d/a.npz", "d/b.npz"),
+    "01",
+  ),
+  "an .npy file": (
+    {"x.npy": "", "y.npy": ""},
+    load("d/x.npy"),
+    r"np\.savez\(PATH, x=images, y=labels\)",
+    after({"s.npz": GOOD}, then=load("d/s.npz")),
+    "01",
+  ),
+  "a folder of .npy files": (
+    {"x.npy": "", "y.npy": ""},
+    load(),
+    r"np\.savez",
+    after({"s.npz": GOOD}),
+    "01",
+  ),
+  "labels beside arrays": (
+    {"s.npz": {"x": X}, "y.npy": ""},
+    load("d/s.npz"),
+    r"y\.npy may hold labels .* as y",
+    after({"s.npz": GOOD}),
     "01",
   ),
   "one set twice": (AB, load("d", "d"), "Leave `test=` out", load(), "ab"),

@@ -11,7 +11,7 @@ from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
 
 _WNID = re.compile(r"(n\d{8})(?:[\s:,]+(.*))?", re.IGNORECASE)
-_SYNSET_FILES = ("LOC_synset_mapping.txt", "classes.txt", "synset_words.txt")
+SYNSET_FILES = ("LOC_synset_mapping.txt", "classes.txt", "synset_words.txt")
 _IMAGENET_CLASSES = 1000
 
 
@@ -90,7 +90,7 @@ def read_synsets(folder: pathlib.Path) -> dict[str, str]:
   """Each wnid's readable name, from a list in `folder` or up to four above it."""
   folder = folder.absolute()
   for above in [folder, *folder.parents][:5]:
-    for path in filter(pathlib.Path.is_file, (above / n for n in _SYNSET_FILES)):
+    for path in filter(pathlib.Path.is_file, (above / n for n in SYNSET_FILES)):
       with _errors.reading(path, "Save it as UTF-8 text."):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
       rows = [row for line in lines if (row := _WNID.fullmatch(line.strip()))]

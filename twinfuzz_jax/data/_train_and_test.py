@@ -8,7 +8,7 @@ from twinfuzz_jax.data import _classes, _first_release, _found
 from twinfuzz_jax.data._folders import _split_names
 from twinfuzz_jax.data._formats import _detect
 from twinfuzz_jax.data._formats._detect import Name
-from twinfuzz_jax.data._label_tables import _discover
+from twinfuzz_jax.data._label_tables import _discover, _rows
 from twinfuzz_jax.data._pictures import _picture_split
 
 
@@ -22,11 +22,9 @@ def _is_for_test(table: pathlib.Path, name: Name, test: Name) -> bool:
   return named or (inside[1] and not inside[0])
 
 
-def _stems(found: _found.Found) -> set[str]:
-  parts = [
-    p for p in (found.train, found.test) if isinstance(p, _picture_split.Pictures)
-  ]
-  return {pathlib.Path(file).stem for part in parts for file in part.files or ()}
+def _stems(*parts: _found.Part | None) -> set[str]:
+  files = (p.files or () for p in parts if isinstance(p, _picture_split.Pictures))
+  return {pathlib.Path(file).stem for names in files for file in names}
 
 
 def _read_sets(
@@ -45,22 +43,19 @@ def _read_sets(
       f"`labels=` is for a folder of pictures, and {name} is not one. Leave it out."
     )
   if test is not None and _is_for_test(table, name, test):
-    return [
-      _detect.read(name, layout, domain),
-      _detect.read(test, layout, domain, table),
-    ]
+    first = _detect.read(name, layout, domain)
+    return [first, _detect.read(test, layout, domain, table)]
   first = _detect.read(name, layout, domain, table)
   if test is None:
     return [first]
-  second = _detect.read(test, layout, domain)
+  try:
+    second = _detect.read(test, layout, domain)
+  except _rows.NoLabelsError:  # The file that stopped it may be the chosen table.
+    second = _detect.read(test, layout, domain, _discover.NONE)
   # One table may label both folders, if no name could mean a picture in either.
   part = second.train if second.test is None else second.test
-  if (
-    isinstance(part, _picture_split.Pictures)
-    and part.files
-    and part.labels is None
-    and _stems(first).isdisjoint(_stems(second))
-  ):
+  ours, theirs = _stems(first.train, first.test), _stems(second.train, second.test)
+  if part and part.labels is None and theirs and ours.isdisjoint(theirs):
     second = _detect.read(test, layout, domain, table)
   return [first, second]
 

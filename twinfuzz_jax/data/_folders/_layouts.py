@@ -10,9 +10,9 @@ import numpy as np
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _classes, _first_release, _found
-from twinfuzz_jax.data._folders import _scan, _split_names
+from twinfuzz_jax.data._folders import _split_names
 from twinfuzz_jax.data._folders._scan import Folder
-from twinfuzz_jax.data._label_tables import _discover, _file_lookup, _make_splits
+from twinfuzz_jax.data._label_tables import _discover, _file_lookup, _make_splits, _rows
 from twinfuzz_jax.data._pictures import _picture_split
 
 _TRAIN = ("train", "training")
@@ -159,6 +159,12 @@ def _has_domains(top: Folder) -> bool:
   return nested and len(names) > 1 and max(names.values()) > 1
 
 
+def _domain(top: Folder, name: str) -> Folder:
+  if not (place := _classes.match([name], list(top.folders))):
+    raise _errors.unknown("`test_domain=`", name, top.folders)
+  return list(top.folders.values())[place[name]]
+
+
 def _by_domain(root: pathlib.Path, top: Folder, held: str | None) -> _found.Found:
   domains = list(top.folders)
   if held is None:
@@ -168,12 +174,9 @@ def _by_domain(root: pathlib.Path, top: Folder, held: str | None) -> _found.Foun
       "name one domain's folder. If those are classes, put the pictures directly in "
       "them."
     )
-  place = _classes.match([held], domains)
-  if not place:
-    raise _errors.unknown("`test_domain=`", held, domains)
+  test = _domain(top, held)
   _check_loose(root, top)
-  rest = list(top.folders.values())
-  test = rest.pop(place[held])
+  rest = [folder for folder in top.folders.values() if folder is not test]
   return _found.Found(_split(root, rest), _split(root, [test]), has_domains=True)
 
 
@@ -207,7 +210,7 @@ def _class_folders(top: Folder) -> tuple[dict[str, str], bool]:
 
   def has_classes(part: Folder) -> bool:
     few_loose = len(part.files) <= len(list(part.all_files())) // 2
-    named = not _split_names.are_containers(part.folders)
+    named = not all(map(_split_names.is_container, part.folders))
     return named and few_loose and (len(part.folders) > 1 or part is not top)
 
   classes = {
@@ -223,54 +226,52 @@ def _class_folders(top: Folder) -> tuple[dict[str, str], bool]:
 def _by_tables(
   root: pathlib.Path,
   top: Folder,
-  found: Sequence[str],
+  others: Sequence[str],
   chosen: pathlib.Path | None,
   test_domain: str | None,
 ) -> _found.Found | None:
   """Reads the pictures by their label tables; None if the folders are to be read."""
   classes, complete = _class_folders(top)
-  if complete and not (found or chosen):
+  others = [name for name in others if not _discover.is_harmless(root / name)]
+  if complete and not (others or chosen):
     return None
   lookup = _file_lookup.Lookup(root, top)
   if chosen:
-    table = _discover.named(root, chosen, found, lookup)
-    return _make_splits.read(root, [table], lookup, classes, test_domain)
-  tables, unused = _discover.discover(root, found, lookup, needed=not classes)
-  if complete:
-    for table in tables:
-      if _make_splits.agrees(table, classes):
-        unused[table.path] = "repeats the class folders"
-      elif not (table.declared or _discover.is_named_like_labels(table.path)):
-        unused[table.path] = "differs from the class folders"
-      else:
-        raise _errors.InputError(
-          f"{table.path} gives the pictures other classes than their folders do. Pass "
-          f"`labels={str(table.path)!r}` to go by the table, or `labels='none'` to "
-          "go by the folders."
-        )
-    tables = []
-  elif not classes:
-    tables = tables or _discover.from_file_names(root, lookup)
-    if not tables:
-      _discover.warn_of_tables_above(root)
-  _discover.warn_unused(unused)
-  return (
-    _make_splits.read(root, tables, lookup, classes, test_domain) if tables else None
-  )
+    tables = [_discover.read(root, chosen, lookup)]
+    if not tables[0].entries:
+      raise _errors.InputError(f'{chosen} has no classes. Fill in a column "label".')
+  else:
+    tables, unread = _discover.discover(root, others, lookup, needed=not complete)
+    if complete:
+      _make_splits.check_against_folders(tables, classes, lookup.splits)
+      tables = []
+    elif not classes:
+      tables = tables or _discover.from_file_names(root, lookup)
+      if not tables:
+        _discover.check_unlabelled(root, unread, lookup)
+  used = {os.path.realpath(table.path) for table in tables}
+  unused = [name for name in others if name.lower().endswith(_rows.MAY_HOLD_LABELS)]
+  unused = [name for name in unused if not name.endswith(_classes.SYNSET_FILES)]
+  if unused := [name for name in unused if os.path.realpath(root / name) not in used]:
+    what = f"{_classes.listed(unused)} in {root}"
+    _progress.log.warning("Not using %s. `labels=` names a table of labels.", what)
+  if not tables:
+    return None
+  held = _domain(top, test_domain).all_files() if test_domain and top.folders else ()
+  return _make_splits.read(root, tables, lookup, classes, set(held))
 
 
 def read(
-  root: pathlib.Path, test_domain: str | None, labels: pathlib.Path | str | None
+  root: pathlib.Path,
+  tree: Folder,
+  others: Sequence[str],
+  test_domain: str | None,
+  labels: pathlib.Path | str | None,
 ) -> _found.Found:
-  """Lists a folder of pictures, without opening any.
-
-  Args:
-    labels: A label table, `_discover.NONE` for none, or None to look for them.
-  """
-  tree, tables = _scan.scan(root)
+  """Reads what `_scan.scan` listed. With `labels` None, it looks for tables."""
   top, found = tree.unwrapped(), None
   if labels != _discover.NONE:
     chosen = None if labels is None else pathlib.Path(labels)
-    found = _by_tables(root, top, tables, chosen, test_domain)
+    found = _by_tables(root, top, others, chosen, test_domain)
   found = found or _by_folders(root, top, test_domain)
   return found._replace(folder=root / top.path)

@@ -42,15 +42,6 @@ def is_container(name: str) -> bool:
   return bool(words(name)) and not _subject(name)
 
 
-def are_containers(names: Collection[str]) -> bool:
-  """Likewise for sibling folders, such as "HAM_images_part_1" and "..._part_2"."""
-  wordings = {tuple(words(name)) for name in names}
-  numbered = len(names) > 1 and len(wordings) == 1
-  return all(map(is_container, names)) or (
-    numbered and not {"images", "part", "batch"}.isdisjoint(wordings.pop())
-  )
-
-
 def of_folders(names: Collection[str]) -> dict[str, str]:
   """The split of each of these sibling folders that is named like one.
 

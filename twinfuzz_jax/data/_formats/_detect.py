@@ -6,13 +6,19 @@ import pathlib
 from twinfuzz_jax import _errors
 from twinfuzz_jax.data import _found
 from twinfuzz_jax.data._folders import _layouts, _scan
-from twinfuzz_jax.data._formats import _idx_cifar_svhn, _npz, _tfds
+from twinfuzz_jax.data._formats import _idx_cifar_svhn, _npz, _parquet, _tfds
+from twinfuzz_jax.data._label_tables import _discover, _rows
 from twinfuzz_jax.data._pictures import _decode
 
 SAMPLE = "sample"
 _SAMPLE_FILE = pathlib.Path(__file__).parents[1] / "fashion_mnist_sample.npz"
-_FILES = {".npz": "npz", ".mat": "svhn", ".bin": "cifar"}
+_FILES = {".npz": "npz", ".mat": "svhn", ".bin": "cifar", ".parquet": "parquet"}
 _PICKLED_CIFAR = ({"data_batch_1"}, {"test_batch"}, {"meta", "train"})
+_KINDS = (
+  "Name a folder of pictures, IDX files, CIFAR batches or SVHN files, a prepared TFDS "
+  "folder, Parquet files with pictures in them, or an .npz file. Unpack archives. Save "
+  "other arrays, such as .npy files, with np.savez(PATH, x=images, y=labels)."
+)
 
 Name = str | os.PathLike[str]
 
@@ -36,7 +42,7 @@ def _in_folder(folder: pathlib.Path) -> tuple[str, list[pathlib.Path]]:
     )
   if not any(name.lower().endswith(_decode.SUFFIXES) for name in files):
     archives = sorted(folder / n for n in files if n.lower().endswith(".npz"))
-    if archives and not folders:
+    if len(archives) == 1 and not folders:
       return "npz", archives
     # Unpacking leaves one outer folder, as in cifar/cifar-10-batches-bin.
     if len(folders) == 1 and not (folder / folders[0]).is_symlink():
@@ -58,22 +64,35 @@ def _kind(name: Name) -> tuple[str, list[pathlib.Path]]:
     raise _errors.InputError(
       f"{path} is a pipe or a device. Save its contents in a file, and name that."
     )
-  if path.suffix.lower() in _scan.TABLE_SUFFIXES:
+  suffix = path.suffix.lower()
+  if suffix in _rows.TABLES and not _rows.picture_columns(path):
     raise _errors.InputError(
       f"{path} is a table. Name the folder of pictures as the data set, and pass "
       f"`labels={str(path)!r}`. If the table holds pixels, save them as an .npz file."
     )
-  if path.suffix.lower() not in _FILES:
-    raise _errors.InputError(
-      f"{path} is not an .npz, .mat or .bin file. Name the folder that holds it; if it "
-      "is an archive, unpack it first."
-    )
-  return _FILES[path.suffix.lower()], [path]
+  if suffix not in _FILES:
+    is_part = suffix in _decode.SUFFIXES or "-ubyte" in path.name
+    remedy = "Name the folder that holds it." if is_part else _KINDS
+    raise _errors.InputError(f"{path} is no data set. {remedy}")
+  return _FILES[suffix], [path]
+
+
+def _read_folder(
+  root: pathlib.Path, test_domain: str | None, labels: pathlib.Path | str | None
+) -> _found.Found:
+  tree, others = _scan.scan(root)
+  if tree.files or tree.folders:
+    return _layouts.read(root, tree, others, test_domain, labels)
+  if not (shards := [name for name in others if _rows.picture_columns(root / name)]):
+    raise _errors.InputError(f"{root} holds no data set. {_KINDS}")
+  if isinstance(labels, pathlib.Path):
+    raise _errors.InputError(f"{root} holds no picture files. Leave `labels=` out.")
+  return _parquet.read(root, shards, labels != _discover.NONE)
 
 
 def holds_pictures(name: Name) -> bool:
   """Whether `name` stands for encoded pictures (folders, TFDS) rather than arrays."""
-  return _kind(name)[0] in ("pictures", "tfds", "name")
+  return _kind(name)[0] in ("pictures", "parquet", "tfds", "name")
 
 
 def is_picture_folder(name: Name) -> bool:
@@ -88,13 +107,8 @@ def read(
 ) -> _found.Found:
   kind, paths = _kind(name)
   match kind:
-    case "npz" if len(paths) > 1:
-      raise _errors.InputError(
-        f"{name} holds several .npz files: {', '.join(p.name for p in paths)}. Name "
-        "one, and another with `test=` if it holds the test split."
-      )
     case "npz":
-      return _npz.read(paths[0], "nhwc" if name == SAMPLE else layout)
+      return _npz.read(paths[0], "nhwc" if name == SAMPLE else layout, labels is None)
     case "idx":
       return _idx_cifar_svhn.read_idx(paths[0])
     case "cifar":
@@ -102,7 +116,9 @@ def read(
     case "svhn":
       return _idx_cifar_svhn.read_svhn(paths)
     case "pictures":
-      return _layouts.read(paths[0], test_domain, labels)
+      return _read_folder(paths[0], test_domain, labels)
+    case "parquet":
+      return _parquet.read(paths[0].parent, [paths[0].name], labels != _discover.NONE)
     case "tfds":
       return _tfds.read(paths[0])
   folder = _tfds.find(name) if isinstance(name, str) else None

@@ -10,6 +10,7 @@ import numpy as np
 from twinfuzz_jax import _errors, _files
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _arrays, _classes, _dataset, _first_release, _found
+from twinfuzz_jax.data._label_tables import _discover, _rows
 
 # Of several spellings in one file, these win, in this order.
 _PREFERRED = {
@@ -73,7 +74,7 @@ def _choose(keys: Collection[str]) -> tuple[_Pair | None, _Pair | None]:
   return train, validation if test is None or hidden else test
 
 
-def read(path: pathlib.Path, layout: str) -> _found.Found:
+def read(path: pathlib.Path, layout: str, expect_labels: bool) -> _found.Found:
   arrays = _files.read_arrays(path)
   spelled = {key.lower(): key for key in arrays}
   train, test = pairs = _choose(spelled)
@@ -102,6 +103,11 @@ def read(path: pathlib.Path, layout: str) -> _found.Found:
       f"{path} holds arrays named {', '.join(arrays) or 'nothing'}, and lacks images "
       "or labels. Save it with Keras's keys: x_train, y_train, x_test and y_test."
     )
+  if expect_labels and not any(pair and pair.labels for pair in pairs):
+    for other in filter(_discover.has_label_word, sorted(path.parent.glob("[!.]*"))):
+      if other != path and other.suffix.lower() in _rows.MAY_HOLD_LABELS:
+        remedy = f"Save them in it, as y. {_discover.OR_NONE}"
+        raise _errors.InputError(f"{other} may hold labels for {path}. {remedy}")
   if train and test and test.images not in _PREFERRED["test"]:
     _progress.log.info("Testing on %s of %s.", spelled[test.images], path)
   if arrays:

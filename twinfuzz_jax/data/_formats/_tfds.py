@@ -22,6 +22,7 @@ from twinfuzz_jax.data._pictures import _cache, _decode, _picture_split
 _INFO = "dataset_info.json"
 _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(?::([\d.*]+))?")
 _AGAIN = "Prepare or copy the data set again."
+_DAMAGED = (LookupError, TypeError, AttributeError, RuntimeError, struct.error)
 _EXTRA = ("tensorflow", "importlib_resources")
 
 
@@ -47,13 +48,7 @@ def _reading(path: pathlib.Path) -> Iterator[None]:
   with _errors.reading(path, _AGAIN):
     try:
       yield
-    except (
-      LookupError,
-      TypeError,
-      AttributeError,
-      RuntimeError,
-      struct.error,
-    ) as error:
+    except _DAMAGED as error:
       raise ValueError(repr(error)) from error
 
 
@@ -190,13 +185,6 @@ def _import_tfds() -> Any:
   return tfds
 
 
-def _keep_off_accelerators(tensorflow: Any) -> None:
-  # This fails only if the caller's own TensorFlow code already uses them.
-  with contextlib.suppress(RuntimeError):
-    for kind in ("GPU", "TPU"):
-      tensorflow.config.set_visible_devices([], kind)
-
-
 def find(name: str) -> pathlib.Path | None:
   """The folder of a TFDS name, prepared now if need be; None if it is no such name."""
   parts = _NAME.fullmatch(name)
@@ -213,7 +201,11 @@ def find(name: str) -> pathlib.Path | None:
   stock = tfds.builder_cls(parts[1]).__module__.startswith("tensorflow_datasets.")
   with_tensorflow = stock or importlib.util.find_spec("tensorflow") is not None
   if with_tensorflow:
-    _keep_off_accelerators(_plugins.optional("tensorflow", purpose, *_EXTRA))
+    tensorflow = _plugins.optional("tensorflow", purpose, *_EXTRA)
+    # This fails only if the caller's own TensorFlow code already uses accelerators.
+    with contextlib.suppress(RuntimeError):
+      for kind in ("GPU", "TPU"):
+        tensorflow.config.set_visible_devices([], kind)
   _plugins.optional("importlib_resources", purpose, "importlib_resources")
   _progress.log.info("%s in %s. This happens once.", purpose, data_dir)
   try:

@@ -1,238 +1,161 @@
 """Finds a label table's header, and which columns hold file names and classes."""
 
+import collections
 import pathlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from twinfuzz_jax import _errors
-from twinfuzz_jax.data import _classes
 from twinfuzz_jax.data._folders import _split_names
-from twinfuzz_jax.data._label_tables import _csv, _file_lookup
+from twinfuzz_jax.data._label_tables import _file_lookup, _rows
 
 # Matched against a column's name in lower case, without spaces and punctuation.
 _FILE_NAME = re.compile(
   r"(?:image|img|picture|photo|file|imagefile)s?(?:name|path|id|url)?s?|"
   r"paths?|fname|fn|url|name|idcode"
 )
-_CLASS_NAMES = (  # A column of the first kind wins over one of the second.
+_CLASS_NAMES = (  # A column of an earlier kind wins.
   re.compile(
     r"(?:true|gt|class)?(?:label|class|category|target|classes|categories)s?"
     r"(?:name|id|index|idx|number)?|groundtruth"
   ),
   re.compile(r"choices?|diagnosis|dx|breed|species|level|tags?|type|y|gt|annotation"),
 )
-_SPLIT_NAME = re.compile(r"split|set|subset|dataset|usage|partition|phase|isvalid")
-# Pictures' properties, which must not be taken for classes for want of others.
-_OTHER_NAME = re.compile(
+_SPLIT_NAME = re.compile(r"split|set|subset|dataset|usage|partition|phase")
+_PROPERTY = re.compile(
   r"width|height|size|bytes|date|time|fold|index|id|unnamed0|caption|notes?|comments?|"
   r"author|licen[cs]e|source"
 )
-_HEADER_WITHIN = 50  # Rows.
-_SAMPLE_ROWS = 2000
-
-
-class NoLabelsError(_errors.InputError):
-  """The file is no label table for these pictures, rather than a faulty one.
-
-  Attributes:
-    reason: The cause alone, to follow the file's name.
-    may_hold_labels: Whether it names the pictures and has columns that may be classes.
-  """
-
-  def __init__(
-    self, path: pathlib.Path, reason: str, remedy: str, may_hold_labels: bool
-  ):
-    super().__init__(f"{path} {reason}. {remedy}")
-    self.reason, self.may_hold_labels = reason, may_hold_labels
 
 
 class Columns(NamedTuple):
   """A table's layout. Columns are counted from 0."""
 
-  header: list[str]  # Empty cells if it has none.
-  rows: list[_csv.Row]  # Below the header.
+  header: Mapping[int, str]  # Empty if it has none.
+  rows: list[_rows.Row]  # Below the header.
+  width: int
   file: int
   classes: list[int]  # Several if one-hot, or if each is named like the class.
   one_hot: bool
   split: int | None
-
-  @property
-  def names_its_classes(self) -> bool:
-    """Whether the header says that this is a table of classes."""
-    return self.one_hot or _is_class_name(self.header[self.classes[0]])
 
 
 def _key(cell: str) -> str:
   return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", cell).casefold())
 
 
-def _is_class_name(cell: str) -> bool:
-  return any(pattern.fullmatch(_key(cell)) for pattern in _CLASS_NAMES)
+def is_class_name(name: str) -> bool:
+  return any(pattern.fullmatch(_key(name)) for pattern in _CLASS_NAMES)
 
 
-def _file_name_rank(cell: str) -> int:
+def may_be_class(name: str) -> bool:
+  return not (_PROPERTY.fullmatch(_key(name)) or _FILE_NAME.fullmatch(_key(name)))
+
+
+def _file_name_rank(name: str) -> int:
   """A bare "id" may only number the rows, so it yields to a name like "image"."""
-  return 2 if _FILE_NAME.fullmatch(_key(cell)) else int(_key(cell) == "id")
+  return 2 if _FILE_NAME.fullmatch(_key(name)) else int(_key(name) == "id")
 
 
-def _named_header(rows: Sequence[_csv.Row], lookup: _file_lookup.Lookup) -> int | None:
+def _header(rows: Sequence[_rows.Row]) -> int | None:
   """The row with the most usual column names, above the first file name."""
   best, most = None, 1
-  for place, row in enumerate(rows[:_HEADER_WITHIN]):
-    cells = list(filter(None, row.cells))
-    if any(map(_file_lookup.has_suffix, cells)):
+  for place, (_, cells, _) in enumerate(rows[:50]):
+    if any(map(_file_lookup.has_suffix, cells.values())):
       break
     # A class may be called "y" or "photo", but then it recurs in its column.
-    others = [r.cells for r in rows[:_SAMPLE_ROWS] if r.cells != row.cells]
-    known = sum(
-      not any(other[column] == cell for other in others)
-      for column, cell in enumerate(row.cells)
-      if _is_class_name(cell) or _file_name_rank(cell)
+    others = [row.cells for row in rows[:2000] if row.cells != cells]
+    usual = sum(
+      all(other.get(column) != cell for other in others)
+      for column, cell in cells.items()
+      if is_class_name(cell) or _file_name_rank(cell)
     )
-    # Only a one-hot header, "id,0,1", may seem to name pictures.
-    one_hot = len(cells) > 2 and any(map(_file_name_rank, cells))
-    is_data = not one_hot and any(map(lookup.knows, cells))
-    if known >= most and not is_data and (len(cells) > 1 or best is None):
-      best, most = place, known
-  if best is not None and sum(map(bool, rows[best].cells)) == 1:
-    below = rows[best + 1 :]
-    if any(sum(map(bool, row.cells)) > 1 for row in below):
-      return None  # A title, such as "Labels".
+    if usual >= most and max(cells) > 0:  # A lone first cell is a title.
+      best, most = place, usual
   return best
 
 
-def _unnamed_header(
-  rows: Sequence[_csv.Row], file: int, lookup: _file_lookup.Lookup
-) -> int | None:
-  """The last row above the pictures, unless it is only a missing picture's."""
-  first = next(i for i, row in enumerate(rows) if lookup.knows(row.cells[file]))
-  below = {
-    (i, cell) for row in rows[first:] for i, cell in enumerate(row.cells) if cell
-  }
-  for place in reversed(range(first)):
-    cells = rows[place].cells
-    is_data = (
-      _file_lookup.has_suffix(cells[file])
-      or _csv.number(cells[file]) is not None
-      or not below.isdisjoint(enumerate(cells))
-    )
-    if not is_data and any(cells[:file] + cells[file + 1 :]):
-      return place
-  return None
+def _by_column(rows: Sequence[_rows.Row]) -> dict[int, list[str]]:
+  columns = collections.defaultdict[int, list[str]](list)
+  for row in rows:
+    for column, cell in row.cells.items():
+      columns[column].append(cell)
+  return dict(sorted(columns.items()))
 
 
 def _file_column(
-  path: pathlib.Path,
-  header: Sequence[str],
-  rows: Sequence[_csv.Row],
-  lookup: _file_lookup.Lookup,
-) -> int:
-  known = {
-    column: list(filter(lookup.knows, {row.cells[column] for row in rows}))
-    for column, name in enumerate(header)
-    if not _is_class_name(name)
-  }
-  most = max(map(len, known.values()), default=0)
-  if not most:
-    raise NoLabelsError(
-      path,
-      "names none of the pictures",
-      f"Give it a column of their file names, such as {lookup.files[0]}.",
-      may_hold_labels=False,
-    )
+  header: Mapping[int, str], rows: Sequence[_rows.Row], lookup: _file_lookup.Lookup
+) -> int | None:
+  """The column that names the pictures, if one does so better than all others."""
   # Row numbers and class indices can pass for the ids of numbered pictures.
+  columns = _by_column(rows)
   ranks = {
-    column: (
-      any(map(_file_lookup.has_suffix, cells)),
-      _file_name_rank(header[column]),
-      len(cells),
-    )
-    for column, cells in known.items()
-    if 2 * len(cells) >= most or any(map(_file_lookup.has_suffix, cells))
+    c: (any(map(_file_lookup.has_suffix, known)), _file_name_rank(name), len(known))
+    for c, cells in columns.items()
+    if not is_class_name(name := header.get(c, ""))
+    and (known := list(filter(lookup.knows, set(cells))))
   }
-  best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
-  if len({tuple(row.cells[column] for row in rows) for column in best}) > 1:
-    raise _errors.InputError(
-      f"In {path}, columns {_classes.listed(str(c + 1) for c in best)} could each "
-      'name the pictures. Add a header that calls only the right one "filename".'
-    )
-  return best[0]
+  top = max(ranks.values(), default=None)
+  best = [column for column, rank in ranks.items() if rank == top]
+  return best[0] if len({tuple(columns[column]) for column in best}) == 1 else None
 
 
-def split_of(cell: str, column_name: str) -> str | None:
-  """The split that a cell of the split column names."""
-  if _key(column_name) == "isvalid":
-    valid, train = _split_names.VALIDATION, _split_names.TRAIN
-    return {"true": valid, "1": valid, "false": train, "0": train}.get(cell.lower())
-  return _split_names.mentioned(cell)
-
-
-def _is_one_hot(cells: Sequence[str]) -> bool:
-  """Mostly zeros and ones: a few faulty cells must not hide a class."""
-  values = [_csv.number(cell) for cell in cells if cell]
-  return bool(values) and 4 * sum(v in (0, 1) for v in values) >= 3 * len(values)
-
-
-def _class_columns(
-  header: Sequence[str], cells: dict[int, list[str]]
+def _named_classes(
+  header: Mapping[int, str], cells: Mapping[int, list[str]]
 ) -> tuple[list[int], bool]:
   """Which of the columns in `cells` give the class, and whether they are one-hot."""
   first, second = (
     [column for column in cells if pattern.fullmatch(_key(header[column]))]
     for pattern in _CLASS_NAMES
   )
-  rest = [c for c in cells if not _OTHER_NAME.fullmatch(_key(header[c]))]
-  hot = [column for column in rest if header[column] and _is_one_hot(cells[column])]
+  # Mostly zeros and ones: a few faulty cells must not hide a class.
+  marks = {c: sum(_rows.number(cell) in (0, 1) for cell in cells[c]) for c in cells}
+  hot = [column for column in cells if 4 * marks[column] >= 3 * len(cells[column])]
   # One of the classes may itself be called "tag" or "Y".
-  if not first and len(hot) > 1 and set(second) <= set(hot):
-    return hot, True
-  if first or second:
+  if first or len(hot) < 2 or not set(second) <= set(hot):
     return first or second, False
-  if any(header):
-    rest = [column for column in rest if header[column]]  # Not pandas's row numbers.
-  elif len(rest) > 1:
-    # Tiny ImageNet follows the class with the numbers of a bounding box.
-    rest = [c for c in rest if all(_csv.number(x) is None for x in cells[c])]
-  return (rest if len(rest) == 1 else []), False
+  # Spreadsheets may leave zeros blank, even for a whole class.
+  blank = [c for c in header if c not in cells and hot[0] < c < hot[-1]]
+  return sorted(hot + blank), True
 
 
 def find(
-  path: pathlib.Path, rows: list[_csv.Row], lookup: _file_lookup.Lookup
+  path: pathlib.Path, rows: list[_rows.Row], lookup: _file_lookup.Lookup
 ) -> Columns:
-  """The layout of a table. Raises `NoLabelsError` if it labels none of the pictures."""
-  header = [""] * len(rows[0].cells) if rows else []
-  place = _named_header(rows, lookup)
-  if place is None:
-    place = _unnamed_header(rows, _file_column(path, header, rows, lookup), lookup)
-  if place is not None:
-    header, rows = rows[place].cells, rows[place + 1 :]
-  file = _file_column(path, header, rows, lookup)
+  """The layout of a table. It has no `classes` if it only describes the pictures."""
+  header: Mapping[int, str] = {}
+  if (place := _header(rows)) is not None:
+    (_, header, width), rows = rows[place], rows[place + 1 :]
+  if (file := _file_column(header, rows, lookup)) is None:
+    remedy = f'Give it one column "filename", with names such as {lookup.files[0]}.'
+    raise _rows.NoLabelsError(f"{path} does not clearly name the pictures. {remedy}")
   # Titles and totals say nothing about what a column holds.
-  data = [row.cells for row in rows if lookup.knows(row.cells[file])]
-  cells = {
-    column: [row[column] for row in data]
-    for column in range(len(header))
-    if column != file and any(row[column] for row in data)
-  }
-  splits = [
-    column
-    for column, values in cells.items()
-    if _SPLIT_NAME.fullmatch(_key(header[column]))
-    and any(split_of(value, header[column]) for value in set(values))
-  ]
-  cells = {column: values for column, values in cells.items() if column not in splits}
-  classes, one_hot = _class_columns(header, cells)
-  if not classes:
-    raise NoLabelsError(
-      path,
-      "has no column that is clearly the class",
-      'Fill in such a column, under the header "label".',
-      may_hold_labels=any(not _OTHER_NAME.fullmatch(_key(header[c])) for c in cells),
+  data = [row for row in rows if lookup.knows(row.cells.get(file, ""))]
+  cells = _by_column(data)
+  splits = [c for c in cells if _SPLIT_NAME.fullmatch(_key(header.get(c, "")))]
+  splits = [c for c in splits if any(map(_split_names.mentioned, set(cells[c])))]
+  splits += [c for c in header if _key(header[c]) == "isvalid"]  # To be refused.
+  if header:
+    names = {c: n for c, n in header.items() if not _PROPERTY.fullmatch(_key(n))}
+    names = {c: name for c, name in names.items() if c != file and c not in splits}
+    rest = [column for column in names if column in cells]
+    classes, one_hot = _named_classes(names, {c: cells[c] for c in rest})
+  else:
+    width = min((row.width for row in data if len(row.cells) > 1), default=1)
+    rest = [column for column in cells if column != file and column < width]
+    # Tiny ImageNet follows the class with the four numbers of a bounding box.
+    if len(rest) == 5 and all(x.isdecimal() for c in rest[1:] for x in cells[c]):
+      rest = rest[:1]
+    # A first row that names no picture may be a header, of who knows what.
+    top = next((row.cells.get(file, "") for row in rows if len(row.cells) > 1), "")
+    is_data = lookup.knows(top) or _file_lookup.has_suffix(top) or top.isdecimal()
+    classes, one_hot = rest if len(rest) == 1 and is_data else [], False
+  words = [c for c in cells if c != file and _rows.number(cells[c][0]) is None]
+  if (rest or set(words) - set(splits)) and not classes:
+    raise (_errors.InputError if len(rest) == 1 else _rows.NoLabelsError)(
+      f"{path} has no column that is clearly the class. Put that under the header "
+      '"label", and the pictures under "filename".'
     )
-  if one_hot:  # Spreadsheets may leave zeros blank, even for a whole class.
-    last = max(classes)
-    blank = [c for c in range(min(classes), last) if header[c] and c not in cells]
-    classes = sorted({*classes, *blank} - {file, *splits})
-  return Columns(header, rows, file, classes, one_hot, splits[0] if splits else None)
+  return Columns(header, rows, width, file, classes, one_hot, min(splits, default=None))

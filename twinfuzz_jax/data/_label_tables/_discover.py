@@ -1,125 +1,134 @@
-"""Chooses among the tables in a folder of pictures, and says which are not used."""
+"""Finds the label tables among a folder's files, and the files that may hide labels."""
 
 import os
 import pathlib
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
-from twinfuzz_jax.data import _classes
-from twinfuzz_jax.data._folders import _scan, _split_names
-from twinfuzz_jax.data._label_tables import _columns, _file_lookup, _parse
+from twinfuzz_jax.data._folders import _split_names
+from twinfuzz_jax.data._label_tables import _file_lookup, _parse, _rows
 
 NONE = "none"  # In place of a table's path: ignore every table.
-_OR_NONE = "To ignore every table, pass `labels='none'`."
-_MAX_BYTES = 2**28  # A larger file is read only if it is asked for.
-_MAX_TEXT_BYTES = 2**24
+OR_NONE = "If it holds no labels of these pictures, pass `labels='none'`."
+_MAX_BYTES, _MAX_TEXT_BYTES = (
+  2**28,
+  2**24,
+)  # A larger table is read only if it is named.
+# Most text files are not tables, so only names like val_annotations.txt are read.
+_TEXT_TABLE = re.compile(
+  r"(?:(?:labels?|annotations?|train|test|val|valid|image|class|list)[_-]?)+\.txt"
+)
 # A contest's sample submission has the form of labels, with made-up classes.
-_NOT_LABELS = re.compile(r"submission|submit|predictions?|preds")
-_LABEL_WORDS = {"label", "labels", "classes", "annotations", "truth", "gt"}
+_NOT_LABELS = re.compile(r"submission|submit|predict(?:ed|ion)|preds")
 _CLASS_IN_NAME = re.compile(r"([^\W\d_]+)\.\d+\.\w+")  # As in cat.12.jpg.
+_LABEL_WORDS = re.compile(r"labels?|annotations?|anns?|targets|truth|gt|y")
+_HARMLESS = re.compile(
+  r"(?:readme|licen[cs]e|copying|notice|citation|changelog|(?:md5|sha\d*|check)sums?)"
+  r"(?:[-_.].*)?|thumbs\.db|(?:cases\d*|breaking_points|weights)\.npz|"
+  r".*\.(?:md|rst|html?|pdf|py|ipynb|sh|log|cfg|md5|sha\d+|aae|mov|mp4)"
+)
+# How this package's own tables and JSON files begin.
+_OURS = re.compile(
+  rb'case,source,label,|rank,index,score,prediction(?:,source)?\s|\{\s*"format_version'
+)
+_SEARCHED = 2**20  # Bytes.
 
 
 def split_in_name(path: pathlib.Path) -> str | None:
   return _split_names.mentioned(path.stem)
 
 
-def is_named_like_labels(path: pathlib.Path) -> bool:
-  named = _LABEL_WORDS.intersection(_split_names.words(path.stem))
-  is_table = path.name.lower().endswith(_scan.TABLE_SUFFIXES)
-  return is_table and (bool(named) or split_in_name(path) == _split_names.TRAIN)
+def has_label_word(path: pathlib.Path) -> bool:
+  return any(map(_LABEL_WORDS.fullmatch, _split_names.words(path.stem)))
 
 
-def _read(
+def _start(path: pathlib.Path) -> bytes:
+  with _errors.reading(path, OR_NONE), open(path, "rb") as stream:
+    return stream.read(_SEARCHED)
+
+
+def is_harmless(path: pathlib.Path) -> bool:
+  """Whether it is plainly something else: prose, code, a film or an output of ours."""
+  if path.suffix in (".csv", ".json") and path.is_file() and _OURS.match(_start(path)):
+    return True
+  return bool(_HARMLESS.fullmatch(path.name.lower()))
+
+
+def read(
   root: pathlib.Path, path: pathlib.Path, lookup: _file_lookup.Lookup
 ) -> _parse.Table:
-  """Reads a table as being about the pictures nearest to it, or else about any."""
+  """Reads a table as being about the pictures nearest to it."""
   folder = pathlib.Path(os.path.relpath(path.parent, root)).as_posix()
-  folder = "" if folder == "." or folder.startswith("..") else folder
-  split = split_in_name(path)
-  # Validation pictures are often kept among the training pictures.
-  if split == _split_names.VALIDATION and split not in lookup.splits.values():
-    split = _split_names.TRAIN
-  try:
-    return _parse.read(path, lookup.seen_from(folder, split))
-  except _columns.NoLabelsError as error:
-    if error.may_hold_labels or not (split and lookup.splits):
-      raise
-    return _parse.read(path, lookup.seen_from(folder, None))
-
-
-def _why_unread(path: pathlib.Path) -> str | None:
-  """Why a file is not even opened, if it is not."""
-  suffix = path.suffix.lower()
-  if any(map(_NOT_LABELS.search, _split_names.words(path.stem))):
-    return "is named like predictions"
-  if suffix not in (*_scan.TABLE_SUFFIXES, ".txt"):
-    return "is not CSV or TSV"
-  limit = _MAX_TEXT_BYTES if suffix == ".txt" else _MAX_BYTES
-  return "is very large" if path.is_file() and path.stat().st_size > limit else None
-
-
-def warn_unused(reasons: dict[pathlib.Path, str]) -> None:
-  if reasons:
-    _progress.log.warning(
-      "Not using %s. If the labels are there, name that file, saved as CSV, with "
-      "`labels=`.",
-      _classes.listed(f"{path} (it {reason})" for path, reason in reasons.items()),
-    )
-
-
-def named(
-  root: pathlib.Path,
-  path: pathlib.Path,
-  found: Iterable[str],
-  lookup: _file_lookup.Lookup,
-) -> _parse.Table:
-  """The table that the user chose."""
-  table = _read(root, path, lookup)
-  others = [root / name for name in found]
-  others = [p for p in others if os.path.realpath(p) != os.path.realpath(path)]
-  if others:
-    _progress.log.warning(
-      "Using %s, and not %s.", path, _classes.listed(map(str, others))
-    )
-  return table
+  return _parse.read(path, lookup.seen_from(folder, split_in_name(path)))
 
 
 def discover(
   root: pathlib.Path, found: Sequence[str], lookup: _file_lookup.Lookup, needed: bool
 ) -> tuple[list[_parse.Table], dict[pathlib.Path, str]]:
-  """The tables that label some pictures, and why each other one does not.
+  """The tables that label some pictures; and other files, each with why if known.
 
-  Args:
-    found: The files that may be tables, as paths from `root`.
-    needed: Whether the folders give no classes. A faulty table is then an error,
-      because scores without its labels would look right and be wrong.
+  A faulty row is an error. So is an unclear table that is named like labels, or is
+  `needed` because the folders leave some split without classes.
   """
-  tables: list[_parse.Table] = []
-  unused: dict[pathlib.Path, str] = {}
-  unclear: list[_errors.InputError] = []
+  tables, unread = [], {}
   for path in (root / name for name in found):
-    if reason := _why_unread(path):
-      unused[path] = reason
+    if (made_up := _NOT_LABELS.search(path.stem.lower())) and not has_label_word(path):
       continue
+    is_text = bool(_TEXT_TABLE.fullmatch(path.name.lower()))
+    limit = _MAX_TEXT_BYTES if is_text else _MAX_BYTES
     try:
-      tables.append(_read(root, path, lookup))
-    except _columns.NoLabelsError as error:
-      unused[path] = error.reason
-      if error.may_hold_labels or is_named_like_labels(path):
-        unclear.append(error)
+      if made_up or not (is_text or path.suffix.lower() in _rows.TABLES):
+        unread[path] = ""
+      elif path.is_file() and path.stat().st_size > limit:
+        raise _errors.InputError(f"{path} is very large. Name it with `labels=`.")
+      elif (table := read(root, path, lookup)).entries:
+        tables.append(table)
+    except _rows.NoLabelsError as error:
+      unread[path] = str(error)
     except _errors.InputError as error:
-      if needed:
-        raise _errors.InputError(
-          f"{error} If that file holds no labels, move it away, name another with "
-          "`labels=`, or pass `labels='none'`."
-        ) from error
-      unused[path] = f"cannot be read as labels: {error}"
-  if needed and unclear and not tables:
-    raise _errors.InputError(f"{unclear[0]} {_OR_NONE}") from unclear[0]
-  return tables, unused
+      named = not is_text and (has_label_word(path) or split_in_name(path))
+      if needed or named or isinstance(error, _rows.RowError):
+        remedy = f"Or name another with `labels=`. {OR_NONE}"
+        raise _errors.InputError(f"{error} {remedy}") from error
+  return tables, unread
+
+
+def _may_label(path: pathlib.Path, lookup: _file_lookup.Lookup, inside: bool) -> bool:
+  """Whether a file may name the pictures, or list a label for each of them in order."""
+  if inside and (has_label_word(path) or lookup.knows(path.stem)):  # 1.txt by 1.png.
+    return True
+  suffix = path.suffix.lower()
+  start = _start(path) if path.is_file() and suffix not in _rows.BINARY else b"\0"
+  if b"\0" in start or len(start) == _SEARCHED:  # It cannot be searched.
+    return has_label_word(path) or suffix in _rows.MAY_HOLD_LABELS
+  text = start.decode(errors="replace")
+  phrases = set(re.split(r"""[\n\t,;|:"'<>=\[\]{}]""", text))
+  words = {word for phrase in phrases for word in (phrase.strip(), *phrase.split())}
+  # Such a list has a line or a comma for each picture, and perhaps a header.
+  spare = [len(text.split(mark)) - len(lookup.files) for mark in "\n,"]
+  named = (lookup.knows(w) or (inside and _file_lookup.has_suffix(w)) for w in words)
+  return any(0 <= count <= 3 for count in spare) or any(named)
+
+
+def check_unlabelled(
+  root: pathlib.Path, unread: Mapping[pathlib.Path, str], lookup: _file_lookup.Lookup
+) -> None:
+  """Refuses to go on without labels while a file in or next to `root` may hold some."""
+  own = pathlib.Path(os.path.abspath(root))
+  # The folder above may hold anything, so only telling names count there.
+  near = [p for p in sorted(own.parent.glob("[!.]*")) if p != own]
+  above = [p for p in near if split_in_name(p) or p.stem in ("metadata", own.name)]
+  above = [*filter(has_label_word, near), *(p for p in above if p.suffix != ".npz")]
+  for path in [*unread, *(path for path in above if not is_harmless(path))]:
+    if _may_label(path, lookup, inside=path in unread):
+      why = unread.get(path) or (
+        f"{path} may hold labels for {root}. If it is a table in CSV, JSON lines or "
+        f"Parquet, name it with `labels=`. Otherwise {_rows.SAVE_AS_CSV}"
+      )
+      raise _rows.NoLabelsError(f"{why} {OR_NONE}")
 
 
 def from_file_names(
@@ -129,27 +138,11 @@ def from_file_names(
   files = [f for f, split in lookup.splits.items() if split == _split_names.TRAIN]
   if not lookup.splits and _split_names.mentioned(root.name) == _split_names.TRAIN:
     files = lookup.files
-  entries = {}
-  for file in files:
-    match = _CLASS_IN_NAME.fullmatch(posixpath.basename(file))
-    if match is None:
-      return []
-    entries[file] = _parse.Entry(match[1], str(root / file))
-  if len({entry.label for entry in entries.values()}) < 2:
+  matches = [_CLASS_IN_NAME.fullmatch(posixpath.basename(file)) for file in files]
+  pairs = zip(files, matches, strict=True)
+  entries = [_parse.Entry(f, match[1], str(root / f)) for f, match in pairs if match]
+  if len(entries) < len(files) or len({entry.label for entry in entries}) < 2:
     return []
-  note = (
-    f"Taking the classes in {root} from file names such as {files[0]}. To use the "
-    "pictures without labels, pass `labels='none'`."
-  )
-  return [_parse.Table(root, entries, {}, (), [note])]
-
-
-def warn_of_tables_above(root: pathlib.Path) -> None:
-  """Names the labels that lie next to a folder of unlabelled pictures.
-
-  They are not read unasked: the folder above may hold anything.
-  """
-  above = pathlib.Path(os.path.abspath(root)).parent
-  if os.access(above, os.R_OK):
-    paths = (above / name for name in sorted(_scan.entries(above)[0]))
-    warn_unused({p: f"lies outside {root}" for p in paths if is_named_like_labels(p)})
+  remedy = "To use the pictures without labels, pass `labels='none'`."
+  _progress.log.warning("Taking the classes from names like %s. %s", files[0], remedy)
+  return [_parse.Table(root, entries, {})]

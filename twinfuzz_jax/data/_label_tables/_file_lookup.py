@@ -1,26 +1,21 @@
 """Finds the picture that a table's cell stands for."""
 
+import bisect
 import collections
 import copy
-import itertools
 import pathlib
 import posixpath
 import re
 import unicodedata
 import urllib.parse
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
+from twinfuzz_jax import _errors
 from twinfuzz_jax.data._folders import _scan, _split_names
-from twinfuzz_jax.data._label_tables import _csv
+from twinfuzz_jax.data._label_tables import _rows
 from twinfuzz_jax.data._pictures import _decode
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio adds it to a file name.
-
-
-class Match(NamedTuple):
-  files: list[str]  # More than one if the cell is ambiguous.
-  moved: bool = False  # The cell names a folder that the picture is not in.
 
 
 def has_suffix(cell: str) -> bool:
@@ -34,17 +29,12 @@ def _parts(path: str) -> list[str]:
   return [part for part in path.split("/") if part not in ("", ".")] or [""]
 
 
-def _as_number(stem: str) -> list[str]:
-  """The key that "007" shares with 7 and 7.0, into which a spreadsheet turns it."""
-  value = _csv.number(stem)
-  exact = value is not None and value.is_integer() and 0 <= value < 1e15
-  return [f"/{value:.0f}"] if exact else []  # No file name has a slash.
-
-
-def _loose_keys(name: str) -> list[str]:
-  """Keys without the suffix, which ids lack and a conversion of format changes."""
+def _keys(name: str) -> list[str]:
+  """A name; then its stem, as ids have it; then the number that "007" shares with 7."""
   stem = posixpath.splitext(name)[0] if has_suffix(name) else name
-  return [f"{stem}/", *_as_number(stem)]
+  value = _rows.number(stem)
+  exact = value is not None and value.is_integer() and 0 <= value < 1e15
+  return [name, f"{stem}/", *([f"/{value:.0f}"] if exact else [])]  # No name has a "/".
 
 
 def _readings(cell: str) -> Iterator[list[str]]:
@@ -74,77 +64,82 @@ def _splits_of_files(folder: _scan.Folder) -> dict[str, str]:
 
 
 class Lookup:
-  """The pictures of a data set, by the ways in which a table may name them.
-
-  Attributes:
-    files: Every picture's path from the data set's folder, in natural order.
-    splits: The split of each picture whose folder names one.
-  """
+  """The pictures of a data set, by the ways in which a table may name them."""
 
   def __init__(self, root: pathlib.Path, top: _scan.Folder):
-    self.files = list(top.all_files())
+    self.files = list(top.all_files())  # As paths from `root`, in natural order.
     self.splits = _splits_of_files(top)
     self._root = _parts(str(root.resolve()))
     self._paths = set(self.files)
-    self._folders = {name for file in self.files for name in _parts(file)[:-1]}
-    self._by_key = collections.defaultdict[str, list[str]](list)
+    self._folders = {self._root[-1], *(n for f in self.files for n in _parts(f)[:-1])}
+    self._below = collections.defaultdict[str, list[str]](list)
     for file in self.files:
-      name = _parts(file)[-1]
-      for key in (name, *_loose_keys(name)):
-        self._by_key[key].append(file)
-    self._known: dict[str, bool] = {}
-    self._beside, self._split = "", ""
+      parts = file.split("/")
+      for depth in range(len(parts)):
+        self._below["/".join(parts[:depth])].append(file)
+    self._all = self._near = self._index(self.files)
+    self._views: dict[tuple[str, str | None], Lookup] = {}
+    self._beside, self._by_split = "", False
+
+  def _outwards(self, file: str) -> list[str]:
+    """A picture's folders, the innermost first."""
+    return (self._root + _parts(file))[-2::-1]
+
+  def _index(self, files: Iterable[str]) -> dict[str, list[str]]:
+    """The pictures by each of their keys, in the order of `_outwards`."""
+    index = collections.defaultdict[str, list[str]](list)
+    for file in sorted(files, key=self._outwards):
+      for key in _keys(_parts(file)[-1]):
+        index[key].append(file)
+    return index
 
   def seen_from(self, folder: str, split: str | None) -> "Lookup":
     """Only the pictures that a table in this folder, for this split, may mean.
 
     Splits often number their pictures alike, so 1.png alone is not enough.
     """
-    while folder and not any(file.startswith(f"{folder}/") for file in self.files):
+    while folder not in self._below:
       folder = posixpath.dirname(folder)
-    view = copy.copy(self)
-    view._beside = f"{folder}/" if folder else ""
-    near = {s for file, s in self.splits.items() if file.startswith(view._beside)}
-    view._split = split if split and split in near else ""
-    return view
+    if (folder, split) not in self._views:
+      view = self._views[folder, split] = copy.copy(self)
+      files, view._beside = self._below[folder], folder
+      view._by_split = bool(split) and split in map(self.splits.get, files)
+      if view._by_split:
+        files = [file for file in files if self.splits.get(file, split) == split]
+      view._near = self._all if files == self.files else self._index(files)
+    return self._views[folder, split]
 
-  def _candidates(self, name: str) -> list[str]:
-    for key in (name, *_loose_keys(name)):
-      if near := [
-        file
-        for file in self._by_key.get(key, ())
-        if file.startswith(self._beside)
-        and (not self._split or self.splits.get(file, self._split) == self._split)
-      ]:
-        return near
-    return []
+  def find(self, cells: Mapping[str, str]) -> dict[str, str]:
+    """The picture that the cell in each place names, if there is one."""
+    # If the table knows these folders, a missing cat/1.png is not dog/1.png.
+    folders = {f for c in cells.values() for path in _readings(c) for f in path[-2:-1]}
+    moved = folders.isdisjoint(self._folders)
+    return {p: file for p, c in cells.items() if (file := self._find(c, p, moved))}
 
-  def _shared_folders(self, folders: Sequence[str], file: str) -> int:
-    """How many folders agree, counted from the picture outwards."""
-    pairs = zip(folders[::-1], (self._root + _parts(file))[-2::-1], strict=False)
-    return sum(itertools.takewhile(bool, (a == b for a, b in pairs)))
-
-  def find(self, cell: str) -> Match:
+  def _find(self, cell: str, place: str, moved: bool) -> str | None:
     path = posixpath.normpath(cell.replace("\\", "/"))
-    for exact in (posixpath.normpath(self._beside + path), path):
-      if exact in self._paths and ("/" in exact or not self._split):
-        return Match([exact])
+    for exact in (posixpath.normpath(posixpath.join(self._beside, path)), path):
+      if exact in self._paths and ("/" in exact or not self._by_split):
+        return exact
     for *folders, name in _readings(cell):
-      if files := self._candidates(name):
-        shared = [self._shared_folders(folders, file) for file in files]
-        most = max(shared)
-        moved = bool(folders) and not most
-        if moved and folders[-1] in self._folders:
-          break  # A missing cat/1.png is not dog/1.png.
-        return Match(
-          [f for f, n in zip(files, shared, strict=True) if n == most], moved
-        )
-    return Match([])
+      if files := next(filter(None, map(self._near.get, _keys(name))), None):
+        # Of many namesakes, those that share most folders with the cell sort beside it.
+        middle = bisect.bisect(files, folders[::-1], key=self._outwards)
+        shared = {
+          file: len(posixpath.commonprefix([folders[::-1], self._outwards(file)]))
+          for file in files[max(middle - 3, 0) : middle + 3]
+        }
+        best = [file for file in shared if shared[file] == max(shared.values())]
+        if folders and not (shared[best[0]] or moved):
+          return None
+        if len(best) > 1:
+          raise _errors.InputError(
+            f"{cell} on {place} could be any of {', '.join(best)}. Write the paths in "
+            "full, or name the folder that the table is about and pass `labels=`."
+          )
+        return best[0]
+    return None
 
   def knows(self, cell: str) -> bool:
     """Whether some picture has this name. Quicker than `find`."""
-    if cell not in self._known:
-      self._known[cell] = any(
-        key in self._by_key for *_, name in _readings(cell) for key in _loose_keys(name)
-      )
-    return self._known[cell]
+    return any(key in self._all for *_, name in _readings(cell) for key in _keys(name))

@@ -3,9 +3,7 @@
 import collections
 import pathlib
 import posixpath
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Container, Mapping, Sequence
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax._runtime import _progress
@@ -23,42 +21,40 @@ def _merge(tables: Sequence[_parse.Table], lookup: _file_lookup.Lookup) -> Entri
   # With train.csv and val.csv, the tables divide the pictures, whatever the folders.
   divided = len({_discover.split_in_name(table.path) for table in tables} - {None}) > 1
   merged: Entries = {}
-  by_table: dict[str, str] = {}
   for table in tables:
     own = _discover.split_in_name(table.path)
-    for file, entry in table.entries.items():
-      entry = entry._replace(split=entry.split or (own if divided else None))
-      earlier = merged.setdefault(file, entry)
-      splits = {earlier.split, entry.split} - {None}
-      if earlier.label != entry.label or len(splits) > 1:
+    for entry in table.entries:
+      split = entry.split or (divided and own) or lookup.splits.get(entry.file) or own
+      earlier = merged.get(entry.file, entry)
+      if earlier.label != entry.label or len({earlier.split, split} - {None}) > 1:
         raise _errors.InputError(
-          f"The tables disagree on the {'split' if len(splits) > 1 else 'class'} of "
-          f"{file}: see {earlier.place} and {entry.place}. Choose one table with "
-          "`labels=`, or keep one row for each picture."
+          f"The rows for {entry.file} disagree on its class or split: {earlier.place} "
+          f"says {earlier.label}, but {entry.place} says {entry.label}. Choose one "
+          "table with `labels=`, or keep one row for each picture."
         )
-      if entry.split:
-        merged[file] = entry
-      if own:
-        by_table[file] = own
-  named = {
-    file: entry.split or lookup.splits.get(file) or by_table.get(file)
-    for file, entry in merged.items()
-  }
+      merged[entry.file] = earlier._replace(split=split or earlier.split)
   # Beside a training split, other pictures are no part of it, like GTSRB's Meta.
-  rest = _OTHER if TRAIN in named.values() else TRAIN
-  return {file: e._replace(split=named[file] or rest) for file, e in merged.items()}
+  rest = _OTHER if any(e.split == TRAIN for e in merged.values()) else TRAIN
+  return {file: e._replace(split=e.split or rest) for file, e in merged.items()}
 
 
-def agrees(table: _parse.Table, folders: Mapping[str, str]) -> bool:
-  """Whether a table says what the class folders say, perhaps by other names."""
-  pairs = {(folders[f], e.label) for f, e in table.entries.items() if f in folders}
-  names = sorted(set(folders.values()))
-  known = _classes.match({str(label) for _, label in pairs}, names)
-  swapped = any(
-    names[known[str(label)]] != name for name, label in pairs if str(label) in known
-  )
-  one_to_one = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
-  return one_to_one and not swapped
+def check_against_folders(
+  tables: Sequence[_parse.Table], folders: Mapping[str, str], splits: Container[str]
+) -> None:
+  """Refuses a table unless it gives each picture's folder, by its name or its index."""
+  names = sorted(set(folders.values()), key=_classes.natural_order)
+  known = _classes.match({str(e.label) for t in tables for e in t.entries}, names)
+  places = {name: place for place, name in enumerate(names)}
+  for table in tables:
+    entries = [entry for entry in table.entries if entry.file in folders]
+    divides = len({entry.split for entry in entries if entry.file not in splits}) > 1
+    pairs = ((known.get(str(e.label), e.label), folders[e.file]) for e in entries)
+    if divides or any(label != places[folder] for label, folder in pairs):
+      raise _errors.InputError(
+        f"{table.path} gives the pictures other {'splits' if divides else 'classes'} "
+        f"than their folders do. Pass `labels={str(table.path)!r}` to go by the table, "
+        "or `labels='none'` to go by the folders."
+      )
 
 
 def _add_class_folders(
@@ -71,22 +67,17 @@ def _add_class_folders(
   for file, name in folders.items():
     split = lookup.splits.get(file)
     if split and split not in covered:
-      entries[file] = _parse.Entry(int(name) if numbered else name, file, split)
+      entries[file] = _parse.Entry(file, int(name) if numbered else name, file, split)
 
 
 def _split(
   root: pathlib.Path, split: str, files: list[str], entries: Entries
 ) -> _picture_split.Pictures:
-  labels = [entries[file].label for file in files]
-  names: tuple[str, ...] = ()
-  if not all(isinstance(label, int) for label in labels):
-    names = tuple(dict.fromkeys(map(str, labels)))
-    places = {name: place for place, name in enumerate(names)}
-    labels = [places[str(label)] for label in labels]
+  labels, names = _parse.numbered([entries[file].label for file in files])
   return _picture_split.of_files(
     root,
     files,
-    np.array(labels, np.int64),
+    labels,
     what=str(root / posixpath.commonpath([posixpath.dirname(f) for f in files])),
     slot=f"{split} by table",
     folders=names,
@@ -96,77 +87,37 @@ def _split(
 
 def _class_names(tables: Sequence[_parse.Table], entries: Entries) -> tuple[str, ...]:
   """The classes in order, if the tables give both names and order."""
-  if all(table.order for table in tables):
-    order = tuple(dict.fromkeys(name for table in tables for name in table.order))
-    return order if {e.label for e in entries.values()} <= set(order) else ()
-  names = {index: name for table in tables for index, name in table.names.items()}
-  whole = names.keys() == set(range(len(names)))
-  whole = whole and {e.label for e in entries.values()} <= names.keys()
-  return tuple(names[index] for index in sorted(names)) if whole else ()
-
-
-def _hold_out_domain(entries: Entries, domain: str) -> Entries:
-  """Makes a test split of the pictures under the folder that `domain` names."""
-  outer = posixpath.commonpath([posixpath.dirname(file) for file in entries])
-  domains = {f: f[len(outer) :].lstrip("/").rpartition("/")[0] for f in entries}
-  domains = {file: path.partition("/")[0] for file, path in domains.items()}
-  names = sorted(set(domains.values()) - {""}, key=_classes.natural_order)
-  if len(names) < 2:
-    raise _errors.InputError(
-      "The labelled pictures lie in no domain folders. Leave `test_domain=` out."
-    )
-  place = _classes.match([domain], names)
-  if not place:
-    raise _errors.unknown("`test_domain=`", domain, names)
-  held = names[place[domain]]
-  return {
-    file: entry._replace(split=TEST if domains[file] == held else TRAIN)
-    for file, entry in entries.items()
-  }
+  names = {label: name for table in tables for label, name in table.names.items()}
+  order = range(len(names)) if 0 in names else [n for n in names if isinstance(n, str)]
+  whole = {entry.label for entry in entries.values()} <= names.keys() == set(order)
+  return tuple(names[label] for label in order) if whole else ()
 
 
 def read(
   root: pathlib.Path,
   tables: Sequence[_parse.Table],
   lookup: _file_lookup.Lookup,
-  folders: Mapping[str, str],
-  test_domain: str | None,
+  folders: Mapping[str, str],  # The class folder of each picture that lies in one.
+  held_out: Container[str],
 ) -> _found.Found:
-  """The splits that these tables label.
-
-  Args:
-    folders: The class folder of each picture that lies in one.
-  """
+  """The splits that the tables label. `held_out` has the test domain's pictures."""
   entries = _merge(tables, lookup)
   _add_class_folders(entries, folders, lookup)
-  if test_domain is not None:
-    entries = _hold_out_domain(entries, test_domain)
+  for file, entry in entries.items() if held_out else ():
+    entries[file] = entry._replace(split=TEST if file in held_out else TRAIN)
   sources = _classes.listed(str(table.path) for table in tables)
   _progress.log.info("The labels come from %s.", sources)
-  for note in (note for table in tables for note in table.notes):
-    _progress.log.warning("%s", note)
   files = collections.defaultdict[str | None, list[str]](list)
   for file in lookup.files:
     files[entries[file].split if file in entries else None].append(file)
-  if unlabelled := files.pop(None, []):
-    _progress.log.warning(
-      "Leaving out %d of the pictures in %s, which have no class in %s: %s.",
-      len(unlabelled),
-      root,
-      sources,
-      _classes.listed(unlabelled),
-    )
   used = TRAIN, TEST if TEST in files else VALIDATION
-  for split in sorted(map(str, files.keys() - used)):
-    _progress.log.warning(
-      "Not using the %s pictures in %s, outside its training and test splits: %s.",
-      split,
-      root,
-      _classes.listed(files[split]),
-    )
+  for split in (split for split in files if split not in used):
+    why = "are outside the training and test splits" if split else "have no class"
+    what = f"{len(files[split])} of the pictures in {root}, which {why}"
+    _progress.log.warning("Leaving out %s: %s.", what, _classes.listed(files[split]))
   train, test = (
     _split(root, split, files[split], entries) if split in files else None
     for split in used
   )
   names = _class_names(tables, entries)
-  return _found.Found(train, test, names, has_domains=test_domain is not None)
+  return _found.Found(train, test, names, has_domains=bool(held_out))

@@ -4,22 +4,29 @@ import collections
 import pathlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from twinfuzz_jax import _errors
+from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import _arrays, _classes
-from twinfuzz_jax.data._label_tables import _columns, _csv, _file_lookup
+from twinfuzz_jax.data._folders import _split_names
+from twinfuzz_jax.data._label_tables import _columns, _file_lookup, _rows
 
 Label = int | str  # A class index, or a class name.
 
 # What spreadsheets, pandas and annotation tools write for "no value".
 _MISSING = re.compile(r"|n/?a|nan|null|<na>|unlabell?ed|[-?]|#[A-Z/0]+[!?]?", re.I)
+# A list or a record, as JSON has them; or junk, such as an open quote's further lines.
+_NOT_A_NAME = re.compile(r"""[\[{]["'\[{]|\[[\d., ]*\]$|.*[\x00-\x08\n\x0e-\x1f]""")
 
 
 class Entry(NamedTuple):
   """What a table says of one picture."""
 
+  file: str
   label: Label
   place: str  # For messages: "line 7 of labels.csv".
   split: str | None = None
@@ -27,52 +34,8 @@ class Entry(NamedTuple):
 
 class Table(NamedTuple):
   path: pathlib.Path
-  entries: dict[str, Entry]  # By picture.
-  names: dict[int, str]  # The class names by index, where the table has both.
-  order: tuple[str, ...]  # The class names, where its columns put them in order.
-  notes: list[str]  # What to warn of, if the table is used.
-  declared: bool = False  # Its header says that it holds classes.
-
-
-def _of_one_hot(
-  path: pathlib.Path, columns: _columns.Columns, row: _csv.Row
-) -> str | None:
-  marked = []
-  for column in columns.classes:
-    name, cell = columns.header[column], row.cells[column]
-    if cell and _csv.number(cell) not in (0, 1):
-      raise _errors.InputError(
-        f"Line {row.line} of {path} has {cell!r} in the one-hot column {name}. Write "
-        "0 or 1."
-      )
-    if _csv.number(cell):
-      marked.append(name)
-  if len(marked) > 1:
-    raise _errors.InputError(
-      f"Line {row.line} of {path} marks several classes: {_classes.listed(marked)}. "
-      'Mark one in each row, or add a column "label" with the class.'
-    )
-  return marked[0] if marked and not _MISSING.fullmatch(marked[0]) else None
-
-
-def _as_indices(path: pathlib.Path, cells: dict[int, str]) -> dict[int, Label] | None:
-  """The class indices by line; None if the cells are class names."""
-  values = {line: _csv.number(cell) for line, cell in cells.items()}
-  texts = sum(value is None for value in values.values())
-  # With many words, numbers are names too. A rare word is refused below as a typo.
-  tolerated = max(len(cells) // 50, 1) if len(cells) >= 5 else 0
-  if texts > tolerated:
-    return None
-  indices: dict[int, Label] = {}
-  for line, value in values.items():
-    if value is None or not (value.is_integer() and 0 <= value < _arrays.MAX_CLASSES):
-      raise _errors.InputError(
-        f"Line {line} of {path} has the class {cells[line]!r}, in a column of numbers. "
-        f"Class indices are whole numbers from 0 to {_arrays.MAX_CLASSES - 1}. Correct "
-        "it, remove the row, or write every class as a name."
-      )
-    indices[line] = int(value)
-  return indices
+  entries: list[Entry]
+  names: dict[Label, str]  # Of the labels, where the table puts its classes in order.
 
 
 def _spelling(name: str) -> str:
@@ -81,142 +44,121 @@ def _spelling(name: str) -> str:
   return plain if len(plain) > 1 else name
 
 
-def _of_column(
-  path: pathlib.Path, rows: Sequence[_csv.Row], column: int, notes: list[str]
-) -> dict[int, Label]:
-  """The labels by line, of the rows that have one."""
-  cells = {row.line: row.cells[column] for row in rows}
-  cells = {line: cell for line, cell in cells.items() if not _MISSING.fullmatch(cell)}
-  if (indices := _as_indices(path, cells)) is not None:
-    return indices
+def _several(counts: Mapping[str, int], column: str) -> list[str]:
+  """The cells that list classes: numbers, tags, or names that also stand alone."""
+  alone = {_spelling(cell): count for cell, count in counts.items()}
+  lists = {}
+  for cell in counts:
+    for separator in (r"[,;|+&/]", r"[,;|\s]"):
+      parts = [part.strip() for part in re.split(separator, cell) if part.strip()]
+      rarest = min((alone.get(_spelling(part), 0) for part in parts), default=0)
+      listing = column.lower() == "tags" or re.fullmatch(r"[\d,;|\s]+", cell)
+      if len(set(parts)) > 1 and (rarest or listing):
+        lists[cell] = bool(listing) or 2 * counts[cell] < rarest
+  # Among many classes, a few are such names by chance: ImageNet has "ski mask".
+  return [cell for cell, sure in lists.items() if sure or 50 * len(lists) > len(counts)]
+
+
+def of_column(cells: dict[str, str], column: str) -> dict[str, Label]:
+  """The labels by place, of the cells that have one."""
+  cells = {place: cell for place, cell in cells.items() if not _MISSING.fullmatch(cell)}
+  counts = collections.Counter(cells.values())
+  places = {cell: place for place, cell in reversed(cells.items())}
+  for cell in [*filter(_NOT_A_NAME.match, counts), *_several(counts, column)]:
+    remedy = (
+      "Give each picture one. If it is one name, join its words with underscores."
+    )
+    raise _rows.RowError(places[cell], f"has {cell[:80]!r}, not one class. {remedy}")
+  values = {cell: _rows.number(cell) for cell in counts}
+  words = sum(counts[cell] for cell in counts if values[cell] is None)
+  # With many words, numbers are names too. A rare word is refused as a typo.
+  if words <= (max(len(cells) // 50, 1) if len(cells) >= 5 else 0):
+    for cell, value in values.items():
+      if value is None or not (value.is_integer() and 0 <= value < _arrays.MAX_CLASSES):
+        raise _rows.RowError(
+          places[cell],
+          f"has the class {cell!r}, in a column of numbers. Class indices are whole "
+          f"numbers from 0 to {_arrays.MAX_CLASSES - 1}. Correct it, remove the row, "
+          "or write every class as a name.",
+        )
+    return {place: int(float(cell)) for place, cell in cells.items()}
   usual: dict[str, str] = {}
-  for name, _ in collections.Counter(cells.values()).most_common():
-    if re.match(r"""[\[{]["'\[{]|.*[\x00-\x08\x0e-\x1f]""", name):  # A list, or junk.
-      line = next(line for line, cell in cells.items() if cell == name)
-      raise _errors.InputError(
-        f"Line {line} of {path} has the class {name!r}. Write one plain name."
-      )
-    usual.setdefault(_spelling(name), " ".join(name.split()))
-  names = {cell: usual[_spelling(cell)] for cell in set(cells.values())}
-  if respelled := [
-    f"{cell!r} as {names[cell]!r} (line {line})"
-    for line, cell in cells.items()
-    if cell != names[cell]
-  ]:
-    notes.append(f"In {path}, reading the class {_classes.listed(respelled)}.")
-  return {line: names[cell] for line, cell in cells.items()}
+  names = {
+    cell: usual.setdefault(_spelling(cell), " ".join(cell.split()))
+    for cell, _ in counts.most_common()
+  }
+  if other := [f"{c!r} as {n!r} ({places[c]})" for c, n in names.items() if c != n]:
+    _progress.log.warning("Reading the class %s.", _classes.listed(other))
+  return {place: names[cell] for place, cell in cells.items()}
+
+
+def numbered(labels: Sequence[Label]) -> tuple[np.ndarray, tuple[str, ...]]:
+  """Labels as numbers, and the names that they stand for unless they were indices."""
+  if all(isinstance(label, int) for label in labels):
+    return np.array(labels, np.int64), ()
+  names = {name: i for i, name in enumerate(dict.fromkeys(map(str, labels)))}
+  return np.array([names[str(label)] for label in labels], np.int64), tuple(names)
+
+
+def _of_one_hot(place: str, row: _rows.Row, names: Mapping[int, str]) -> str:
+  marks = {
+    names[c]: x for c, x in row.cells.items() if c in names and _rows.number(x) != 0
+  }
+  if [_rows.number(cell) for cell in marks.values()] not in ([], [1]):
+    remedy = 'Write 1 for one class and 0 for the rest, or add a column "label".'
+    marked = _classes.listed(f"{cell!r} for {name}" for name, cell in marks.items())
+    raise _rows.RowError(place, f"has {marked}. {remedy}")
+  return "".join(marks)
 
 
 def _labels(
-  path: pathlib.Path,
-  columns: _columns.Columns,
-  rows: Sequence[_csv.Row],
-  notes: list[str],
-) -> tuple[dict[int, Label], dict[int, str]]:
-  """The labels by line, and the class names by index if the table has both."""
-  if columns.one_hot:
-    marks = {row.line: _of_one_hot(path, columns, row) for row in rows}
-    return {line: name for line, name in marks.items() if name}, {}
-  versions = [_of_column(path, rows, column, notes) for column in columns.classes]
-  versions.sort(key=lambda labels: not isinstance(next(iter(labels.values()), ""), int))
-  labels, names = versions[0], {}
-  for other in versions[1:]:
-    pairs = {(labels.get(row.line), other.get(row.line)) for row in rows}
-    renames = len(pairs) == len(dict(pairs)) == len({b for _, b in pairs})
-    named = {a: b for a, b in pairs if isinstance(a, int) and isinstance(b, str)}
-    if not (other == labels or (renames and named)):
-      raise _errors.InputError(
-        f"In {path}, the columns "
-        f"{_classes.listed(columns.header[c] for c in columns.classes)} could each be "
-        "the class, and they disagree. Remove all but one of them."
-      )
-    names.update(named)
+  path: pathlib.Path, columns: _columns.Columns, rows: Mapping[str, _rows.Row]
+) -> tuple[Mapping[str, Label], dict[Label, str]]:
+  """The labels by place, and `Table.names`."""
+  heads = {column: columns.header.get(column, "") for column in columns.classes}
+  names: dict[Label, str] = {}
+  if columns.one_hot or not heads:
+    marks = {place: _of_one_hot(place, row, heads) for place, row in rows.items()}
+    names = {name: name for name in heads.values() if not _MISSING.fullmatch(name)}
+    return {place: name for place, name in marks.items() if name in names}, names
+  # Beside a column of indices, another may give their names.
+  versions = [
+    of_column({place: row.cells.get(c, "") for place, row in rows.items()}, name)
+    for c, name in heads.items()
+  ]
+  labels = min(versions, key=lambda v: isinstance(next(iter(v.values()), ""), str))
+  for other in (version for version in versions if version != labels):
+    pairs = {(labels.get(place), other.get(place)) for place in rows}
+    names = {a: b for a, b in pairs if isinstance(a, int) and isinstance(b, str)}
+    if not (names and len(pairs) == len(dict(pairs)) == len({b for _, b in pairs})):
+      what = f"the columns {_classes.listed(heads.values())} could each be the class"
+      raise _errors.InputError(f"In {path}, {what}. Remove all but one of them.")
+  for name in heads.values() if path.suffix.lower() == ".parquet" else ():
+    names.update(enumerate(_rows.class_names(path).get(name, ())))
   return labels, names
 
 
-def _pictures(
-  path: pathlib.Path,
-  columns: _columns.Columns,
-  lookup: _file_lookup.Lookup,
-  notes: list[str],
-) -> list[tuple[_csv.Row, str]]:
-  """Each row that has a picture, with that picture."""
-  matches = [(row, lookup.find(row.cells[columns.file])) for row in columns.rows]
-  # If a row names train/1.png, then the row for test/1.png is about another picture.
-  certain = {file for _, match in matches if not match.moved for file in match.files}
-  found, lost = [], []
-  for row, (files, moved) in matches:
-    cell = row.cells[columns.file]
-    files = [file for file in files if not (moved and file in certain)]
-    if len(files) > 1:
-      raise _errors.InputError(
-        f"{cell} on line {row.line} of {path} could be any of "
-        f"{_classes.listed(files)}. Write the paths in full, or name the folder that "
-        "the table is about as the data set, and the table with `labels=`."
-      )
-    if files:
-      found.append((row, files[0]))
-    else:
-      lost.append(f"{cell or 'an empty name'} (line {row.line})")
-  if not found:
-    raise _columns.NoLabelsError(
-      path,
-      "names none of the pictures",
-      f"Write their paths as in {lookup.files[0]}.",
-      may_hold_labels=False,
-    )
-  if lost:
-    notes.append(
-      f"Ignoring {len(lost)} of the rows in {path}, for which there is no picture: "
-      f"{_classes.listed(lost)}."
-    )
-  return found
-
-
 def read(path: pathlib.Path, lookup: _file_lookup.Lookup) -> Table:
-  """Reads a table. Raises `NoLabelsError` if it labels none of the pictures."""
-  columns = _columns.find(path, _csv.read(path), lookup)
-  notes: list[str] = []
-  found = _pictures(path, columns, lookup, notes)
-  labels, names = _labels(path, columns, [row for row, _ in found], notes)
-  if not labels:
-    raise _columns.NoLabelsError(
-      path, "has no class in any row", "Fill them in.", may_hold_labels=False
-    )
-  entries: dict[str, Entry] = {}
-  repeated = []
-  for row, file in found:
-    if row.line not in labels:
-      continue
-    entry = Entry(labels[row.line], f"line {row.line} of {path}")
-    if columns.split is not None:
-      cell = row.cells[columns.split]
-      split = _columns.split_of(cell, columns.header[columns.split])
-      if split is None:
-        raise _errors.InputError(
-          f"Line {row.line} of {path} has the split {cell!r}. Write train, test or val."
-        )
-      entry = entry._replace(split=split)
-    earlier = entries.setdefault(file, entry)
-    if (earlier.label, earlier.split) != (entry.label, entry.split):
-      raise _errors.InputError(
-        f"The rows for {file} disagree: {_said(earlier)}, but {_said(entry)}. Keep "
-        "one row for each picture."
-      )
-    if earlier is not entry:
-      repeated.append(f"{file} (line {row.line})")
-  if repeated:
-    notes.append(f"{path} repeats {_classes.listed(repeated)}; each counts once.")
-  if not columns.names_its_classes and (name := columns.header[columns.classes[0]]):
-    notes.append(
-      f'Taking the column "{name}" of {path} for the class. If it is, call it "label" '
-      "to say so; if not, pass `labels='none'`."
-    )
-  order = [columns.header[column] for column in columns.classes if columns.one_hot]
-  order = [name for name in order if not _MISSING.fullmatch(name)]
-  return Table(path, entries, names, tuple(order), notes, columns.names_its_classes)
-
-
-def _said(entry: Entry) -> str:
-  split = f" ({entry.split})" if entry.split else ""
-  return f"{entry.place} says {entry.label}{split}"
+  """Reads a table. Raises `NoLabelsError` if it is not clearly one of labels."""
+  columns = _columns.find(path, _rows.read(path), lookup)
+  unit = "row" if path.suffix.lower() == ".parquet" else "line"
+  rows = {f"{unit} {row.line} of {path}": row for row in columns.rows}
+  for place, row in rows.items():
+    if columns.classes and max(row.cells) >= columns.width:
+      remedy = "Give each picture one class, and quote names that hold the separator."
+      raise _rows.RowError(place, f"has more than {columns.width} cells. {remedy}")
+  cells = {place: row.cells.get(columns.file, "") for place, row in rows.items()}
+  if not (files := lookup.find(cells)):
+    remedy = f"Write their paths as in {lookup.files[0]}."
+    raise _errors.InputError(f"{path} names pictures of other folders. {remedy}")
+  if lost := [f"{cells[p]} ({unit} {rows[p].line})" for p in rows if p not in files]:
+    what = f"{len(lost)} of the rows in {path}, for which there is no picture"
+    _progress.log.warning("Ignoring %s: %s.", what, _classes.listed(lost))
+  labels, names = _labels(path, columns, {place: rows[place] for place in files})
+  entries = []
+  for place, label in labels.items():
+    cell = "" if columns.split is None else rows[place].cells.get(columns.split, "")
+    if not (split := _split_names.mentioned(cell)) and columns.split is not None:
+      raise _rows.RowError(place, f"has the split {cell!r}. Write train, test or val.")
+    entries.append(Entry(files[place], label, place, split))
+  return Table(path, entries, names)
