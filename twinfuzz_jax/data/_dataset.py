@@ -177,13 +177,16 @@ class Dataset:
 
   Attributes:
     class_names: Empty without labels.
-    whole: Where only one split exists, all of it; `test` is then a fixed fifth.
-    fifth: A hash of which images that test split holds, which depends on the labels.
-      Empty if the data has a test split of its own.
+    whole: Where only one split exists, all of it; `test` is then about a fifth.
+    fifth: A hash of which images that test split holds. Empty if the data has a test
+      split of its own.
     guessed_order: Whether the classes are merely in the natural order of their
       folder or table names, because neither the caller, the data nor a model's
       own names gave an order.
     held_out: The fifth itself, whatever `test_size` was.
+    lone: The only split, whatever `test_size` was.
+    lots: For each of its images, a number in [0, 1) that the content alone decides.
+      Those under 0.2 are held out.
   """
 
   train: Split
@@ -193,3 +196,12 @@ class Dataset:
   fifth: str = ""
   guessed_order: bool = False
   held_out: Split | None = None
+  lone: Split | None = None
+  lots: np.ndarray | None = None
+
+  def first(self, part: Split, count: int | None) -> Split:
+    """So many images of a part. Of a lone split, held-out ones come first."""
+    if self.lots is None:
+      return part.first(count)
+    order = np.argsort(self.lots[part.indices], kind="stable")
+    return part[order[: len(part.first(count))]]

@@ -1,5 +1,6 @@
 """Opens a data set from whatever names it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax.data import (
   _classes,
   _dataset,
+  _fifth,
   _first_release,
   _found,
   _label_outliers,
@@ -18,7 +20,6 @@ from twinfuzz_jax.data import (
 from twinfuzz_jax.data._formats._detect import SAMPLE, Name
 from twinfuzz_jax.data._pictures import _decode, _picture_split
 
-_TEST_SHARE = 0.2
 _CENTRE_CROP = _resize.Resize()
 
 
@@ -214,7 +215,9 @@ def load(
   labels: Name | None = None,
   on_demand: bool = False,
 ) -> _dataset.Dataset:
-  """Opens a data set. Of a lone split, a fixed fifth is held out as the test split.
+  """Opens a data set. Of a lone split, about a fifth is held out as the test split.
+
+  Each image's own content decides its side, so with few images one may be empty.
 
   Pictures are decoded once, to 8 bits, into a memory-mapped cache in
   `$TWINFUZZ_CACHE` (by default `~/.cache/twinfuzz_jax`), which is safe to delete.
@@ -268,8 +271,7 @@ def load(
       f"{test} holds the training images themselves. Leave `test=` out, and "
       "a fifth is held out."
     )
-  whole = splits[0] if len(splits) == 1 else None
-  train_split, test_split = splits if whole is None else whole.hold_out(_TEST_SHARE)
+  train_split, test_split = splits[0], splits[-1]
   if not (len(train_split) and len(test_split)):
     raise _errors.InputError(
       f"{name} has too few images: {len(train_split)} to train on and "
@@ -281,15 +283,11 @@ def load(
       f"test images {test_split.image_shape}. Bring both to one shape, as "
       f"`image_size={train_split.image_shape}` does."
     )
-  dataset = _dataset.Dataset(
-    train_split.first(train_size),
-    test_split.first(test_size),
-    names,
-    None if whole is None else whole.first(test_size),
-    "" if whole is None else test_split.with_labels(None).fingerprint(),
-    guessed,
-    None if whole is None else test_split,
-  )
+  sized = train_split.first(train_size), test_split.first(test_size)
+  dataset = _dataset.Dataset(*sized, names, guessed_order=guessed)
+  if len(splits) == 1:
+    dataset = dataclasses.replace(dataset, lone=splits[0], lots=_fifth.lots(parts[0]))
+    dataset = _fifth.divided(dataset, train_size, test_size)
   _decode_ahead(dataset, train_size, test_size)
   return dataset
 

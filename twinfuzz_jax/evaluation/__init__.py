@@ -2,6 +2,7 @@
 
 from twinfuzz_jax.evaluation._accuracy import (
   Accuracy,
+  Change,
   Judge,
   judge_by,
   paired_difference,
@@ -12,6 +13,17 @@ from twinfuzz_jax.evaluation._coverage import (
   coverage,
   coverage_blocks,
   neuron_ranges,
+)
+from twinfuzz_jax.evaluation._gate import (
+  FEWEST_IMAGES,
+  Verdict,
+  class_verdict,
+  fall_to_rule_out,
+  floor_verdict,
+  images_for_floor,
+  images_for_score,
+  overall,
+  score_verdict,
 )
 from twinfuzz_jax.evaluation._nearest import breaking_eps, nearest_faults
 from twinfuzz_jax.evaluation._probe import EARLY_LEVELS, Probed, probe, to_bytes

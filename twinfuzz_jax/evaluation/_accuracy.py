@@ -44,19 +44,48 @@ class Accuracy(NamedTuple):
     return (low if k else 0.0), (high if k < n else 1.0)
 
 
-def paired_difference(
-  a: np.ndarray, b: np.ndarray, comparisons: int = 1
-) -> tuple[float, float, float]:
-  """`mean(a) - mean(b)` over the same images, and Agresti and Min's 95% interval.
+class Change(NamedTuple):
+  """One score before and after, on the same images.
 
-  Bonferroni's correction widens it, so that so many such intervals hold together.
+  Attributes:
+    before: The images that were right before.
+    lost: Those of them that are wrong now.
+    gained: The images that are right only now.
   """
-  z = _Z if comparisons == 1 else -special.ndtri(0.025 / comparisons)
-  gained, lost = np.count_nonzero(a & ~b), np.count_nonzero(b & ~a)
-  n = len(a) + 2
-  centre = (gained - lost) / n
-  reach = z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
-  return float((gained - lost) / len(a)), float(centre - reach), float(centre + reach)
+
+  images: int
+  before: int
+  lost: int
+  gained: int
+
+  @classmethod
+  def of(cls, before: np.ndarray, after: np.ndarray) -> "Change":
+    flags = (before, before & ~after, after & ~before)
+    return cls(len(before), *(int(np.count_nonzero(each)) for each in flags))
+
+  @property
+  def after(self) -> int:
+    return self.before - self.lost + self.gained
+
+  @property
+  def difference(self) -> float:
+    return (self.gained - self.lost) / max(self.images, 1)
+
+  def interval(self, tests: int = 1) -> tuple[float, float]:
+    """Agresti and Min's 95% interval of the difference.
+
+    Bonferroni's correction widens it, so that so many such intervals hold together.
+    """
+    z = _Z if tests == 1 else -special.ndtri(0.025 / tests)
+    n, net = self.images + 2, self.gained - self.lost
+    reach = z * math.sqrt(self.gained + self.lost + 1 - net**2 / n) / n
+    return float(net / n - reach), float(net / n + reach)
+
+
+def paired_difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+  """`mean(a) - mean(b)` over the same images, and the ends of its interval."""
+  change = Change.of(b, a)
+  return change.difference, *change.interval()
 
 
 # Labelled images -> each one's class, and its margin: above 0 if that class is wrong.

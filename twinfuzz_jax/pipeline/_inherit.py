@@ -5,13 +5,13 @@ from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from twinfuzz_jax import models, store
-from twinfuzz_jax.pipeline.engine import MODELS, VULNERABLE
-from twinfuzz_jax.pipeline.settings import FLAGS, GATES, SCORING, Given, Settings, where
+from twinfuzz_jax.pipeline.engine import MODELS, RESISTANT, VULNERABLE
+from twinfuzz_jax.pipeline.settings import FLAGS, GATES, SCAN_SECONDS, SCORING, Given, Settings, where
 
 _NOT_INHERITED = where(lambda flag: not flag.inherited)
 _KEEP_THEIR_OWN = ("scan", "prioritize")  # These alone can also use a black box.
 _BALL = ("eps", "norm")
-_SCAN_SECONDS, _SCAN_PICTURES = 300.0, 100
+_SCAN_PICTURES = 100
 
 
 class ResolvedFlags(NamedTuple):
@@ -80,6 +80,13 @@ def _is_other_ball(given: Given, workdir: store.Workdir, source: store.Workdir) 
   )
 
 
+def _has_no_twin(flags: Given, directories: tuple[store.Workdir, ...]) -> bool:
+  """Whether it is a trained model alone, that nothing has fuzzed or paired yet."""
+  s, begun = Settings(flags), {n for d in directories for n in (*d.stages, *d.begun)}
+  is_alone = s.model not in models.ARCHITECTURES and not (s.fine_tune or s.vulnerable)
+  return is_alone and not begun & {VULNERABLE, RESISTANT, "fuzz"}
+
+
 def resolve(
   command: str, given: Given, workdir: store.Workdir, source: store.Workdir
 ) -> ResolvedFlags:
@@ -92,6 +99,12 @@ def resolve(
   inherited = workdir.flags if workdir.commands else _without(source.flags, ["label"])
   ranking, scoring = command == "prioritize", command in SCORING
   inherited = _swapped(inherited, command)
+  merged = _merge(inherited, given)
+  is_open = command == "fuzz" and not merged.keys() & {"fuzzer", "fuzzer_args"}
+  if is_open and _has_no_twin(merged, (workdir, source)):
+    given["fuzzer"] = "hunt"  # TwinFuzz would first train a twin, perhaps for hours.
+  if scoring and "test_dataset" in given and not ("dataset" in merged or source.commands):
+    given["dataset"] = given["test_dataset"]
 
   has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}
   known = (None, *models.ARCHITECTURES, inherited.get("model"))
@@ -113,11 +126,11 @@ def resolve(
     effective = _without(effective, ("black_box", "max_queries"))
   if command == "scan":
     ball = [] if effective.get("black_box") else [effective.get("norm", "linf")]
-    defaults = {"max_seconds": _SCAN_SECONDS, "export_faults": _SCAN_PICTURES}
+    defaults = {"max_seconds": SCAN_SECONDS, "export_faults": _SCAN_PICTURES}
     effective = {"threats": ["camera", *ball]} | defaults | effective
   if isinstance(floors := effective.get("min_threats"), dict):
     effective.setdefault("threats", list(floors))
-  effective.setdefault("suite", "standard" if scoring else "quick")
+  effective.setdefault("suite", "adaptive")
   typed = given if source is workdir else effective | extra_model
   only_ranks = {*source.stages, *workdir.stages} <= {"ranking"}
   if ranking and only_ranks and _needs_no_data(Settings(effective)):

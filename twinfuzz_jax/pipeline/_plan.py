@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection
 
 from twinfuzz_jax import _errors, _plugins, store
-from twinfuzz_jax.pipeline import _gate, engine, stages
+from twinfuzz_jax.pipeline import engine, gate, stages
 from twinfuzz_jax.pipeline.engine import (
   CONTROL,
   GIVEN,
@@ -30,15 +30,16 @@ def _directory_models(job: Job) -> list[Scored]:
   return [Scored(name) for name in names]
 
 
-def _to_ship(job: Job) -> Scored:
-  return Scored(_gate.to_ship(model.name for model in _directory_models(job)))
+def _to_judge(job: Job, is_named: bool) -> Scored:
+  names = (model.name for model in _directory_models(job))
+  return Scored(gate.model_to_judge(job, names, is_named))
 
 
-def _add_stages(job: Job, extra: Scored | None) -> list[store.Evaluation]:
+def _add_stages(job: Job, extra: Scored | None, is_named: bool) -> list[store.Evaluation]:
   command = job.command
   if command == "scan":
     return stages.add_scan(
-      job, None if job.settings.black_box else extra or _to_ship(job)
+      job, None if job.settings.black_box else extra or _to_judge(job, is_named=False)
     )
   if command == "train":
     stages.add_twins(job)
@@ -57,7 +58,9 @@ def _add_stages(job: Job, extra: Scored | None) -> list[store.Evaluation]:
     stages.add_hardening(job)
   if command not in ("run", "evaluate"):
     return []
-  return stages.add_scoring(job, [extra] if extra else _directory_models(job))
+  if extra or job.paired:
+    return stages.add_scoring(job, [extra or _to_judge(job, is_named)])
+  return stages.add_scoring(job, _directory_models(job))
 
 
 def _contradictions(job: Job, name: str, given: Collection[str]) -> list[str]:
@@ -166,7 +169,7 @@ def plan(
     if needs_models:
       _check_models_kept(job)
     job.planned.clear()
-    evaluations = _add_stages(job, extra)
+    evaluations = _add_stages(job, extra, "model" in given)
     if not _drop_stale(job, given):
       break
   _check(job, given, needs_models)

@@ -34,7 +34,9 @@ class _PerImage(NamedTuple):
   white_box: dict[str, np.ndarray]
 
 
-_PER_IMAGE = (*_PerImage._fields, "rows")  # What `results.json` leaves out of a stage.
+# What `results.json` leaves out of a stage, and of an evaluation.
+_PER_IMAGE = (*_PerImage._fields, "rows", "probed", "stand_ins")
+_BOOKKEEPING = ("stages", "flags", "on_trial")
 
 
 def config(job: Job, settings: Settings) -> dict[str, Any]:
@@ -120,13 +122,13 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
     },
     **{name: details[name] for name in details if name not in _PER_IMAGE},
     "transfer_set": frozen,
-    **{name: value for name, value in about.items() if name != "stages"},
+    **{name: value for name, value in about.items() if name not in _BOOKKEEPING},
   }
   if entry["transfer"] is None:
     attacked = len(right.white_box["worst_case"])
     entry["transfer_reason"] = NO_TRANSFER if attacked else "No attack was asked for."
   if "cases" in stages:
-    cases = job.result(stages["cases"])
+    cases = {k: v for k, v in job.result(stages["cases"]).items() if k != "right"}
     accuracy = cases["correct"] / cases["size"] if cases["size"] else None
     entry["cases"] = cases | {"accuracy": accuracy}
   return entry
@@ -174,7 +176,9 @@ def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
 
 def assemble(job: Job) -> store.Results:
   inputs, workdir, done = job.inputs, job.workdir, job.workdir.stages
-  made = [e for e in workdir.evaluations if done.keys() >= set(e["stages"].values())]
+  finished = [about for about in workdir.evaluations if workdir.has_finished(about)]
+  names = [(about["stages"], about["path"]) for about in finished]
+  made = [about for i, about in enumerate(finished) if names[i] not in names[i + 1 :]]
   latest = {about["model"]: about for about in made}
   if job.subject != GIVEN and GIVEN in latest and not latest[GIVEN]["path"]:
     del latest[GIVEN]  # It has since become one of the twins.

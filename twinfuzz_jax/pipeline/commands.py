@@ -21,18 +21,18 @@ from twinfuzz_jax import (
 from twinfuzz_jax._runtime import _progress
 from twinfuzz_jax._runtime._progress import log
 from twinfuzz_jax.pipeline import (
-  _baseline,
   _estimate,
   _first_release,
-  _gate,
   _inherit,
   _plan,
   _results,
+  _request,
   engine,
+  gate,
   stages,
 )
 from twinfuzz_jax.pipeline.engine import GIVEN, Job
-from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Inputs, Methods
+from twinfuzz_jax.pipeline.inputs import NEAR_CHANCE_SIZE, Methods
 from twinfuzz_jax.pipeline.settings import (
   SCORING,
   Given,
@@ -40,6 +40,8 @@ from twinfuzz_jax.pipeline.settings import (
   as_arguments,
   flagfile_text,
 )
+
+_EXIT_CODES = {"passed": 0, "failed": _errors.GATE_FAILED, "undecided": _errors.MISTAKE}
 
 
 class Outcome(NamedTuple):
@@ -53,13 +55,6 @@ class Planned(NamedTuple):
   job: Job
   flags: _inherit.ResolvedFlags
   evaluations: list[store.Evaluation]
-  baseline: _baseline.Baseline | None
-
-
-class _Finished(NamedTuple):
-  results: store.Results
-  gate_lines: list[str]
-  passed: bool
 
 
 def new_folder() -> pathlib.Path:
@@ -82,46 +77,12 @@ def check_free(folder: pathlib.Path, mark: str, *names: str) -> None:
       raise _errors.InputError(f"{folder / name} belongs to something else. {remedy}")
 
 
-def _open(path: pathlib.Path, given: Given) -> tuple[store.Workdir, store.Workdir]:
-  """The directory to write, and the one to branch from; by default itself."""
-  workdir = store.Workdir.open(path)
-  if "from" not in given:
-    return workdir, workdir
-  source = store.Workdir.open(pathlib.Path(given["from"]))
-  if not source.commands:
-    raise _errors.InputError(
-      f"--from={source.path} is not a work directory: it has no {store.MANIFEST}."
-    )
-  if source.path.resolve() == workdir.path.resolve():
-    raise _errors.InputError("--from starts a new directory. Give another --workdir.")
-  return workdir, source
-
-
-def _at_each_eps(command: str, given: Given) -> list[Given]:
-  """`evaluate` with several eps is one evaluation after another."""
-  if not isinstance(several := given.get("eps"), list):
-    return [given]
-  if command != "evaluate" or given.get("baseline") or given.get("threats"):
-    raise _errors.InputError(
-      "Give one --eps here. Only `evaluate` takes several, and only without --baseline "
-      "and --threats. To train or fuzz at each of them, use `twinfuzz sweep`."
-    )
-  return [given | {"eps": eps} for eps in several]
-
-
-def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
-  """Of several eps it takes the largest, since only that one can be out of range."""
-  given = max(_at_each_eps(command, given), key=lambda each: each.get("eps", 0))
-  workdir, source = _open(folder, given)
-  baseline = None
-  if command == "evaluate" and given.get("baseline"):
-    baseline = _baseline.read(given["baseline"])
-    given = _baseline.terms(baseline, given) | given
+def _plan_step(request: _request.Request, step: gate.Step) -> Planned:
+  command, given, inputs = request.command, step.given, request.inputs
+  workdir, source = _request.directories(request.folder, given)
   flags = _inherit.resolve(command, given, workdir, source)
-  settings = Settings(flags.effective)
-  inputs, extra = Inputs(settings, flags.cases_only, workdir.first_release), None
+  settings, extra = Settings(flags.effective), None
   if path := flags.extra_model.get("model"):
-    inputs.outsider = inputs.extra_model(path, Settings(flags.extra_model))
     extra = stages.Scored(GIVEN, inputs.outsider, path)
   if flags.passed_on != workdir.flags:  # Those stages will start again.
     workdir.begun.clear()
@@ -139,10 +100,16 @@ def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
     job = Job(command, Settings(flags.effective), inputs, workdir, source, recorded)
   if flags.other_ball:
     job.directory_ball = Methods(Settings(flags.passed_on), inputs, recorded).budget
-  job.baseline_rows = baseline and _baseline.attacked_rows(job, baseline)
+  job.paired = step.paired
   evaluations = _plan.plan(job, flags.binding, extra)
   engine.check_can_run(job)
-  return Planned(job, flags, evaluations, baseline)
+  return Planned(job, flags, evaluations)
+
+
+def plan(command: str, given: Given, folder: pathlib.Path) -> Planned:
+  """Checks a command. Of several evaluations it plans the last."""
+  request = _request.prepare(command, given, folder)
+  return _plan_step(request, request.steps[-1])
 
 
 def _describe(job: Job) -> None:
@@ -186,15 +153,20 @@ def _warn_if_near_chance(planned: Planned) -> None:
     )
 
 
-def _begin(planned: Planned) -> None:
+def _begin(planned: Planned, is_gate: bool) -> None:
   """Notes the command in its directory, and copies the stages that it reuses."""
   job, flags = planned.job, planned.flags
   workdir, typed = job.workdir, [job.command, *as_arguments(flags.typed)]
   workdir.flags = flags.passed_on
   if typed not in workdir.commands:
     workdir.commands.append(typed)
-  every = [*job.source.evaluations, *workdir.evaluations, *planned.evaluations]
-  workdir.evaluations = [e for i, e in enumerate(every) if e not in every[i + 1 :]]
+  workdir.split_rule = job.inputs.split_rule
+  terms = {name: getattr(job.settings, name) for name in stages.TERMS}
+  for about in planned.evaluations:
+    about["flags"] = terms | flags.extra_model
+    about |= {"on_trial": True} if is_gate else {}
+  own, workdir.evaluations = workdir.evaluations, []
+  workdir.note([*job.source.evaluations, *own, *planned.evaluations])
   workdir.claim([store.RESULTS, store.FLAGS, store.REPORT])
   config = _results.config(job, Settings(flags.flagfile))
   for name in {"hardener", "harden_epochs"} - flags.flagfile.keys():
@@ -213,12 +185,8 @@ def _pictures(file: pathlib.Path) -> dict[str, np.ndarray] | None:
   return None
 
 
-def _report(planned: Planned, gated: str | None) -> store.Results:
-  job, results = planned.job, _results.assemble(planned.job)
+def _report(job: Job, results: store.Results) -> None:
   latest = {about["model"]: about for about in job.workdir.evaluations}
-  if planned.baseline and gated:
-    compared = (planned.baseline, latest[gated], job.settings.max_drop)
-    results["baseline"] = _baseline.compare(job, *compared)
   _files.write_json(job.path(store.RESULTS), results)
   finds, top = (_pictures(job.path(name)) for name in (stages.GALLERY, stages.TOP))
   shown = None
@@ -226,7 +194,22 @@ def _report(planned: Planned, gated: str | None) -> store.Results:
     stage = latest[report.leading_model(results)]["stages"]["score"]
     shown = _pictures(job.path(stages.pictures_file(stage)))
   _files.write_text(job.path(store.REPORT), report.render(results, finds, top, shown))
-  return results
+
+
+def _announce(planned: Planned, given: Given) -> None:
+  job, warnings = planned.job, planned.job.inputs.warnings
+  _describe(job)
+  _warn_if_near_chance(planned)
+  if job.command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
+    warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
+  for warning in warnings:
+    log.warning(warning)
+
+
+def _accept(workdir: store.Workdir, made: list[store.Evaluation]) -> None:
+  """A model that has passed its gate may be the baseline of the next."""
+  workdir.note([about | {"on_trial": False} for about in made])
+  workdir.save()
 
 
 def _execute(
@@ -234,50 +217,41 @@ def _execute(
   given: Given,
   folder: pathlib.Path,
   candidates: dict[str, fuzzing.CandidateCache] | None,
-) -> _Finished:
+) -> Outcome:
   logged: list[str] = []
   with _progress.noting_warnings(logged):  # Such as those of the readers.
-    planned = plan(command, given, folder)
-  job, warnings = planned.job, planned.job.inputs.warnings
-  job.candidates = candidates
-  gated = None
-  if command == "evaluate" and _gate.wanted(job.settings):
-    gated = _gate.choose(job, planned.evaluations, "model" in given)
-  if command == "evaluate" and "max_drop" in given and not planned.baseline:
-    raise _errors.InputError("--max_drop needs a --baseline to compare with.")
-  _describe(job)
-  _warn_if_near_chance(planned)
-  if command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
-    warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
-  for warning in warnings:
-    log.warning(warning)
-  warnings[:0] = logged
-
-  with job.workdir.locked():  # Only now is anything written.
-    _begin(planned)
-    _estimate.announce(job)
-    for stage in job.planned.values():
-      engine.run_stage(job, stage)
-    results = _report(planned, gated)
-  for warning in results["warnings"]:  # The console shows each only once.
-    log.warning(warning)
-  lines, passed = _gate.judge(job, results["models"][gated]) if gated else ([], True)
-  if "baseline" in results and results["baseline"]["falls"]:
-    passed = False
-  return _Finished(results, lines, passed)
-
-
-def _outcome(done: list[tuple[Given, _Finished]], folder: pathlib.Path) -> Outcome:
-  """The last results hold all evaluations. The floors must be met at every eps."""
-  lines = [
-    f"At eps {given['eps']:g}: {line}" if len(done) > 1 else line
-    for given, finished in done
-    for line in finished.gate_lines
-  ]
-  summary = report.summary(done[-1][1].results)
-  text = "\n".join([summary, *lines, f"Report: {folder / store.REPORT}"])
-  passed = all(finished.passed for _, finished in done)
-  return Outcome(text, 0 if passed else _errors.GATE_FAILED)
+    request = _request.prepare(command, given, folder)
+    # Every mistake shows before any work.
+    *_, planned = [_plan_step(request, step) for step in request.steps]
+    if request.gate:
+      request.gate.check(planned.job, planned.evaluations)
+    request.inputs.check_preprocessing(is_new=not planned.job.finished)
+  request.inputs.warnings[:0] = logged
+  made: list[store.Evaluation] = []
+  verdict = "passed"
+  for step in request.steps:
+    if len(request.steps) > 1:  # Each builds on the directory as the last one left it.
+      planned = _plan_step(request, step)
+    job = planned.job
+    job.candidates = candidates
+    _announce(planned, step.given)
+    with job.workdir.locked():  # Only now is anything written.
+      _begin(planned, is_gate=bool(request.gate))
+      _estimate.announce(job)
+      for stage in job.planned.values():
+        engine.run_stage(job, stage)
+      results = _results.assemble(job)
+      made += planned.evaluations
+      if request.gate:
+        request.gate.add(job, step, planned.evaluations, results)
+      if request.gate and step is request.steps[-1]:
+        if (verdict := request.gate.conclude(job, results)) == "passed":
+          _accept(job.workdir, made)
+      _report(job, results)
+    for warning in results["warnings"]:  # The console shows each only once.
+      log.warning(warning)
+  text = f"{report.summary(results)}\nReport: {folder / store.REPORT}"
+  return Outcome(text, _EXIT_CODES[verdict])
 
 
 def execute(
@@ -290,10 +264,7 @@ def execute(
   path = pathlib.Path(given.get("workdir") or new_folder())
   try:
     with engine.stopping_on_signals(), engine.own_folder(path) as folder:
-      if len(each := _at_each_eps(command, given)) > 1:
-        plan(command, given, folder)  # Shows a mistake before any work.
-      done = [(one, _execute(command, one, folder, candidates)) for one in each]
-      return _outcome(done, folder)
+      return _execute(command, given, folder, candidates)
   except BaseException as error:
     stopped = isinstance(error, engine.Stopped) or _machine.explain(error)
     if stopped and os.path.exists(path / store.MANIFEST):

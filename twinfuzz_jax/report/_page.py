@@ -12,6 +12,7 @@ from twinfuzz_jax.report import (
   _classes,
   _fuzzing_text,
   _gallery,
+  _gate,
   _naming,
   _plots,
   _ranking,
@@ -311,7 +312,8 @@ def render(
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
   budget = _text.threats(results)
-  opening, *others = _text.verdict(results) or ["Nothing has been run yet."]
+  findings = _gate.verdict(results) + _text.verdict(results)
+  opening, *others = findings or ["Nothing has been run yet."]
   first, *rest = re.split(r"(?<=\.) (?=[A-Z])", opening, maxsplit=1) + others
   return document(
     title,
@@ -324,6 +326,7 @@ def render(
       class_="verdict",
     ),
     (tag("p", prose(text), class_="warning") for text in results["warnings"]),
+    _gate.section(results),
     _scores(results),
     _threats.sections(results, shown or {}),
     _robustness.sections(results),

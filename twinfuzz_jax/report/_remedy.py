@@ -7,7 +7,7 @@ from twinfuzz_jax.store import Results
 
 _OF_MODEL = ("mean", "std", "channel_order", "definition")
 _OF_DATA = ("dataset", "test_dataset", "test_domain", "labels", "class_names", "layout")
-_OF_DATA += ("image_size", "resize", "test_size")  # type: ignore[assignment]
+_OF_DATA += ("image_size", "resize", "crop_fraction", "test_size")  # type: ignore[assignment]
 
 
 def command(results: Results, name: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from twinfuzz_jax.report import _by_eps, _naming, _remedy, _threat_text
+from twinfuzz_jax.report import _by_eps, _gate, _naming, _remedy, _threat_text
 from twinfuzz_jax.report._text import (
   images_broken,
   leading_model,
@@ -67,4 +67,7 @@ def summary(results: Results) -> str:
     tables += [*_aligned(rows)[0], ""]
   if entry["suite"] == "scan" and (command := _remedy.command(results, name)):
     mend.append(f"To mend it: {command}")
-  return "\n".join(["", *tables, *verdict(results), *mend])
+  lines = ["", *tables, *verdict(results), *mend]
+  if compared := results.get("baseline"):
+    lines += ["", *_aligned(_gate.table(compared))[0], "", *_gate.newly_wrong(compared)]
+  return "\n".join([*lines, *_gate.verdict(results)])

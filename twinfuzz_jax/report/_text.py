@@ -207,8 +207,6 @@ def _gain(results: Results, gain: store.Difference) -> str:
 def verdict(results: Results) -> list[str]:
   """The findings that matter most, the most important first."""
   lines = _about_scores(results, leading_model(results)) if results["models"] else []
-  if "baseline" in results:
-    lines += _threat_text.against_baseline(results["baseline"])
   if results["ranking"]:
     lines.append(_ranking(results, results["ranking"]))
   if results["fuzz"]:

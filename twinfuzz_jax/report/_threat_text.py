@@ -86,27 +86,3 @@ def table(entry: store.ModelScores) -> list[list[str]]:
     ]
     for name, t in sorted(found.items(), key=lambda item: -fall(item[1]))
   ]
-
-
-def against_baseline(compared: store.Comparison) -> list[str]:
-  """Its first line is the verdict."""
-  falls, allowed = compared["falls"], f"--max_drop={compared['max_drop']:g}"
-  outcome = f"{len(falls)} fell" if falls else "none fell"
-  lines = [
-    f"{'FAILED' if falls else 'Passed'} --baseline: of {len(compared['compared'])} "
-    f"scores of `{compared['model']}` and its classes, {outcome} by more than "
-    f"{allowed}, beyond chance."
-  ]
-  for each in falls:
-    low, high = (100 * end for end in each["interval"])
-    most = f" Most images lost: {listed(each['classes'])}." if each["classes"] else ""
-    lines.append(
-      f"{each['score']} fell from {100 * each['before']:.1f}% to "
-      f"{100 * (each['before'] + each['difference']):.1f}% on {each['images']:,} "
-      f"images ({low:+.1f} to {high:+.1f} points).{most}"
-    )
-  if compared["left_out"]:
-    lines.append(
-      f"Not compared, for lack of a like score: {listed(compared['left_out'])}."
-    )
-  return lines

@@ -13,7 +13,8 @@ from twinfuzz_jax.store._results import (
   Curve,
   Difference,
   Exported,
-  Fall,
+  ComparedScore,
+  JudgedFloor,
   Fuzzing,
   Gain,
   HardeningCheck,
@@ -45,6 +46,7 @@ from twinfuzz_jax.store._workdir import (
   UNFINISHED,
   Evaluation,
   Record,
+  SplitRule,
   Workdir,
   cases_file,
 )

@@ -1,10 +1,12 @@
 """The form of `results.json`, and of the stages' results that it is made from.
 
-Accuracies are fractions. Keys that release 0.1 did not write are `NotRequired`.
+Accuracies are fractions. Keys that an earlier release did not write are `NotRequired`.
 """
 
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
+
+from twinfuzz_jax.evaluation import Verdict
 
 Versions = dict[str, str | int]  # Of the libraries, with the backend and its devices.
 Interval = Sequence[float]  # Its two ends, at 95%.
@@ -112,12 +114,16 @@ class ScoreStage(ScoreDetails):
   clean: Bits
   white_box: dict[str, Bits]
   rows: NotRequired[list[int]]  # Of the attacked images, in the split as stored.
+  # By threat, the worst case under a scan's own search, on as many images as it reached.
+  probed: NotRequired[dict[str, Bits]]
+  stand_ins: NotRequired[list[int]]  # Without labels: what stood in, for `clean`.
 
 
 class CasesScore(TypedDict):
   correct: int
   size: int
   file: str
+  right: NotRequired[Bits]  # Only in the stage's own result.
   accuracy: NotRequired[float | None]
 
 
@@ -164,13 +170,16 @@ class Gain(TypedDict):
   white_box: dict[str, Difference]
 
 
-class Fall(Difference):
-  """A score that fell below the baseline's."""
+class ComparedScore(Difference):
+  """A score, or a class's clean accuracy, beside the baseline's."""
 
   score: str
-  before: float
+  verdict: Verdict
   images: int
+  before: float
+  after: float
   classes: list[str]  # Those that lost most images, with their numbers.
+  newly_wrong: list[str]  # Files, or rows as stored.
 
 
 class Comparison(TypedDict):
@@ -179,9 +188,29 @@ class Comparison(TypedDict):
   workdir: str
   model: str
   max_drop: float
+  verdict: Verdict
   compared: list[str]
   left_out: list[str]  # Scores that only one of the two has, on such terms.
-  falls: list[Fall]
+  unmatched: dict[str, str]  # Those of them that leave the gate undecided, and why.
+  scores: list[ComparedScore]
+  falls: list[ComparedScore]  # The scores and classes that failed.
+
+
+class JudgedFloor(TypedDict):
+  flag: str
+  eps: float | None  # Only where there were several.
+  verdict: Verdict
+  correct: int
+  images: int
+
+
+class Gate(TypedDict):
+  """The verdict of the latest `evaluate`, over its floors and its --baseline."""
+
+  model: str
+  verdict: Verdict
+  floors: list[JudgedFloor]
+  to_settle: list[str]
 
 
 class Coverage(TypedDict):
@@ -282,6 +311,7 @@ class Results(TypedDict):
   models: dict[str, ModelScores]
   gain_over_control: Gain | None
   baseline: NotRequired[Comparison]
+  gate: NotRequired[Gate]
   evaluations: list[ModelScores]
   warnings: list[str]
   stages: dict[str, StageSummary]

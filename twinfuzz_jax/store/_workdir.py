@@ -7,7 +7,7 @@ import hashlib
 import pathlib
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from twinfuzz_jax import _errors, _files
 from twinfuzz_jax.store._results import Versions
@@ -23,6 +23,10 @@ UNFINISHED = "stages/unfinished"  # Checkpoints of the stages that were interrup
 # No stage reads these, so users may save them again or delete them.
 _FOR_PEOPLE: tuple[str, ...] = (FAULTS, PICTURES, RANKING)
 _FOR_PEOPLE += (BREAKING_POINTS, BREAKING_CASES, BREAKING_PICTURES)
+
+# What holds out a lone split's fifth: each image's content, or in what earlier releases
+# began, its position among the others.
+SplitRule = Literal["content", "position"]
 
 
 def cases_file(round_number: int) -> str:
@@ -55,6 +59,8 @@ class Evaluation(TypedDict):
   stages: dict[str, str]  # The names of those that hold its scores, by their kind.
   eps: NotRequired[float]  # With `norm`, only if they are not the directory's.
   norm: NotRequired[str]
+  flags: NotRequired[dict[str, Any]]  # Those that repeat it, and that no key holds.
+  on_trial: NotRequired[bool]  # A gate made it, and has not passed.
 
 
 def _digest(path: pathlib.Path) -> str:
@@ -78,6 +84,7 @@ class Workdir:
   first_release: bool = False  # Release 0.1 began it, and its data is read as then.
   # If it has stages of that release: by today's fingerprint, the one that they hold.
   aliases: dict[str, str] | None = None
+  split_rule: SplitRule = "content"
 
   @classmethod
   def open(cls, path: pathlib.Path) -> "Workdir":
@@ -92,6 +99,7 @@ class Workdir:
       others = {k: stored[k] for k in ("flags", "commands", "evaluations", "claimed")}
       others["begun"] = stored.get("begun", {})
       others["first_release"] = stored.get("first_release", True)
+      others["split_rule"] = stored.get("split_rule", "position")
       return cls(path, stages=stages, aliases=stored.get("aliases", {}), **others)
     except (AttributeError, KeyError, TypeError) as error:
       raise _errors.InputError(f"{path / MANIFEST} is damaged. {remedy}") from error
@@ -131,6 +139,19 @@ class Workdir:
     _files.write_json(
       self.path / MANIFEST, {"format_version": FORMAT_VERSION, **fields}
     )
+
+  def has_finished(self, about: Evaluation) -> bool:
+    return self.stages.keys() >= set(about["stages"].values())
+
+  def note(self, evaluations: Sequence[Evaluation]) -> None:
+    """Adds evaluations as the latest. One on trial displaces none that was accepted."""
+    for new in evaluations:
+      self.evaluations = [
+        old
+        for old in self.evaluations
+        if (old["stages"], old["path"]) != (new["stages"], new["path"])
+        or (new.get("on_trial") and not old.get("on_trial"))
+      ] + [new]
 
   def check_free(self, outputs: Sequence[str]) -> None:
     """Refuses to replace anything that this package did not write."""

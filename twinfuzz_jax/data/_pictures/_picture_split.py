@@ -70,23 +70,26 @@ class Pictures:
       self.slot, self.state, write, lambda f: _files.read_arrays(f / "survey.npz")
     )
 
-  def contents(self) -> str:
-    """A hash of the encoded pictures, which costs far less than decoding them."""
+  @functools.cached_property
+  def digests(self) -> np.ndarray:
+    """`[count, 32]`: each encoded picture's hash, which costs less than decoding it."""
 
     def write(folder: pathlib.Path) -> None:
-      digest = hashlib.sha256()
-      for name, _, content in self.read():
-        with (
-          _errors.reading(name),
-          open(name, "rb") if content is None else io.BytesIO(content) as stream,
-        ):
-          digest.update(hashlib.file_digest(stream, "sha256").digest())
-      np.savez(folder / "contents.npz", digest=digest.hexdigest())
+      with open(folder / "digests", "wb") as digests:
+        for name, _, content in self.read():
+          with (
+            _errors.reading(name),
+            open(name, "rb") if content is None else io.BytesIO(content) as stream,
+          ):
+            digests.write(hashlib.file_digest(stream, "sha256").digest())
 
-    def read(folder: pathlib.Path) -> str:
-      return str(_files.read_arrays(folder / "contents.npz")["digest"])
+    def read(folder: pathlib.Path) -> np.ndarray:
+      return np.fromfile(folder / "digests", np.uint8).reshape(self.count, 32)
 
-    return _cache.entry((self.slot, "contents"), self.state, write, read)
+    return _cache.entry((self.slot, "digests"), self.state, write, read)
+
+  def contents(self) -> str:
+    return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
 
 def of_files(

@@ -4,15 +4,14 @@ from twinfuzz_jax.pipeline.engine._checkpoints import Stopped, stopping_on_signa
 from twinfuzz_jax.pipeline.engine._fingerprints import hashed
 from twinfuzz_jax.pipeline.engine._job import (
   CONTROL,
-  ENTIRE,
   GIVEN,
   HARDENED,
   MODELS,
   RESISTANT,
   RETRAINED,
   VULNERABLE,
-  WITHOUT,
   Job,
+  Paired,
   Stage,
 )
 from twinfuzz_jax.pipeline.engine._keys import Key, differences, recorded_defaults

@@ -4,22 +4,32 @@ import copy
 import dataclasses
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from twinfuzz_jax import _plugins, fuzzing, kernels, models, store
 from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
-from twinfuzz_jax.pipeline.inputs import Inputs, Methods
+from twinfuzz_jax.pipeline.inputs import Inputs, Methods, held_out
 from twinfuzz_jax.pipeline.settings import FLAGS, Settings, where
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
 MODELS = ("vulnerable", "resistant", "control", "retrained", "hardened")
 VULNERABLE, RESISTANT, CONTROL, RETRAINED, HARDENED = MODELS
 GIVEN = "model"
-# A saved model lists the data that it was trained on. These suffixes say that it saw
-# all of a set, or all but the test images with the hash that follows.
-ENTIRE, WITHOUT = ":entire", ":without:"
+
+
+class Paired(NamedTuple):
+  """The images of a baseline's evaluation, which a gate's must repeat.
+
+  Attributes:
+    rows: Those that it attacked, in the split as stored.
+    fills: Others make up the --attack_size, since the user gave one.
+  """
+
+  split: str
+  rows: np.ndarray
+  fills: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Job:
     split: "test" or "whole", if the command scores or ranks one.
     unfinished: The running stage's folder for work in progress.
     candidates: In a sweep, the seed attacks' results that its cells share.
-    baseline_rows: The images that --baseline attacked, as rows of the stored split.
+    paired: Set only if it is compared with a --baseline.
     directory_ball: Set only if `evaluate` scores at another eps or norm than this.
   """
 
@@ -81,7 +91,7 @@ class Job:
     self.split: str | None = None
     self.unfinished = self.path(store.UNFINISHED)
     self.candidates: dict[str, fuzzing.CandidateCache] | None = None
-    self.baseline_rows: np.ndarray | None = None
+    self.paired: Paired | None = None
     self.directory_ball: kernels.Budget | None = None
     self._models: dict[str, models.Classifier] = {}
 
@@ -155,10 +165,6 @@ class Job:
     s = self._all_settings
     ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
     sources = models.trained_on(ancestor)
-    if trained:
-      dataset = self.inputs.dataset
-      sources.append(dataset.train.source)
-      part = ENTIRE if dataset.whole is None else WITHOUT + dataset.fifth
-      sources.append(dataset.train.source + part)
+    sources += held_out.marks_of(self.inputs.dataset) if trained else []
     models.save(model, self.path(f"models/{name}"), trained_on=sources)
     self._models[name] = model

@@ -60,7 +60,7 @@ def compare(
   model: models.Classifier, dataset: data.Dataset, chunk_size: int | None
 ) -> Comparison | None:
   """Tries both orders on training images; None if there is only one to try."""
-  names, train = dataset.class_names, dataset.train
+  names, train = dataset.class_names, dataset.train or dataset.test
   fits = model.input_shape == train.image_shape and len(names) <= model.num_classes
   if train.labels is None or not fits or not (other := other_order(names)):
     return None

@@ -1,8 +1,10 @@
 """The data and models that the settings name, opened once."""
 
+import dataclasses
 import functools
+import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from twinfuzz_jax import (
   store,
 )
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline.inputs import _class_order
+from twinfuzz_jax.pipeline.inputs import _class_order, _preprocessing, held_out
 from twinfuzz_jax.pipeline.settings import Settings
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
@@ -39,10 +41,27 @@ def _about_other_classes(model: models.Classifier, count: int) -> str:
   return f"{advice}, or give it a new last layer in its own framework."
 
 
+def _divided(
+  dataset: data.Dataset, rule: store.SplitRule, *sizes: int | None
+) -> data.Dataset:
+  if dataset.lone is None:
+    return dataset
+  lots = dataset.lots if rule == "content" else None
+  return data.divided(dataclasses.replace(dataset, lots=lots), *sizes)
+
+
 class Inputs:
   """Each property opens and checks one input when first read. Nothing is written.
 
   Every stage may use these, since every key holds their fingerprints.
+
+  Args:
+    settings: The flags.
+    cases_only: The cases to rank stand in for data, which is never read.
+    first_release: Release 0.1 began the directory; see `_read_as_then`.
+    outsider: The flags of a model that `evaluate` or `scan` brings from outside.
+    rules: By name, the directories whose fifth of a lone split must be kept.
+    scores_all: A lone split was named as --test_dataset.
   """
 
   def __init__(
@@ -50,12 +69,16 @@ class Inputs:
     settings: Settings,
     cases_only: bool = False,
     first_release: bool = False,
+    *,
+    outsider: Settings | None = None,
+    rules: Mapping[str, store.SplitRule] | None = None,
+    scores_all: bool = False,
   ) -> None:
-    self._first_release = first_release  # It began the directory; see `_read_as_then`.
-    self.cases_only = cases_only  # They stand in for data that is never read.
+    self.cases_only, self._first_release = cases_only, first_release
+    self._outsider, self._rules, self.scores_all = outsider, rules or {}, scores_all
     self._settings = s = settings
     self.warnings: list[str] = []
-    self.outsider: models.Classifier | None = None  # One that `evaluate` brings.
+    self.stand_ins: dict[int, int] = {}  # For labels, by stored row of the test images.
     self._splits: dict[str, data.Split] = {}
     # The twins are trained here, from fresh weights or from a pretrained body.
     self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
@@ -82,15 +105,31 @@ class Inputs:
     hint = (*size, 3)[:3] if size else None
     if not data.holds_pictures(self._settings.dataset):
       hint = self._arrays.train.image_shape
-    return models.load(
+    load = functools.partial(
+      models.load,
       name,
-      input_shape=hint,
       mean=s.mean,
       std=s.std,
       channel_order=s.channel_order,
       resize=s.resize,
+      crop_fraction=s.crop_fraction,
       definition=s.definition,
     )
+    try:
+      return load(input_shape=hint)
+    except _errors.InputError as error:
+      if not (size and len(size) == 2 and hint and hint[2] == 3):
+        raise
+      raise _errors.InputError(
+        f"{error} The images were taken to be in colour; for a model of grey ones, "
+        f"give --image_size={size[0]}x{size[1]}x1."
+      ) from error
+
+  @property
+  def _resize(self) -> data.Resize:
+    """Where no trained model has its own."""
+    s = self._settings
+    return data.Resize(s.resize or "crop", s.crop_fraction or 1.0)
 
   def _load_data(
     self, model: models.Classifier | None, order: Sequence[str] | None = None
@@ -99,13 +138,13 @@ class Inputs:
     if self.cases_only:
       bare = store.read_cases(pathlib.Path(s.cases or "")).split.with_labels(None)
       return data.Dataset(bare, bare, ())
-    resize = model.resize if model else data.Resize(s.resize or "crop")
+    resize = model.resize if model else self._resize
     if model and data.holds_pictures(s.dataset):
       size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
     load = self._read_as_then if self._first_release and not s.labels else data.load
     return load(
       s.dataset,
-      s.test_dataset,
+      None if self.scores_all else s.test_dataset,
       train_size=s.train_size,
       test_size=s.test_size,
       layout=s.layout,
@@ -148,8 +187,35 @@ class Inputs:
     )
 
   @functools.cached_property
+  def marks(self) -> dict[str, list[str]]:
+    """By name, what the given models were trained on here."""
+    s = self._settings
+    names = (s.model, s.vulnerable, self._outsider and self._outsider.model)
+    return {name: models.trained_on(name) for name in names if name}
+
+  @functools.cached_property
+  def split_rule(self) -> store.SplitRule:
+    if self._loaded.lone is None or self.scores_all:
+      return next(iter(self._rules.values()), "content")
+    return held_out.rule(self.marks, self._rules)
+
+  def divided(
+    self, rule: store.SplitRule, train_size: int | None, test_size: int | None
+  ) -> data.Dataset:
+    """The data, with any lone split divided in this way."""
+    return _divided(self._loaded, rule, train_size, test_size)
+
+  @functools.cached_property
   def dataset(self) -> data.Dataset:
     """As stored: without labels if it has none."""
+    s = self._settings
+    dataset = self.divided(self.split_rule, s.train_size, s.test_size)
+    if dataset.lone is not None and not self.scores_all:
+      held_out.check_rebuilt(self.marks, dataset)
+    return dataset
+
+  @functools.cached_property
+  def _loaded(self) -> data.Dataset:
     if self._trained and (
       data.holds_pictures(self._settings.dataset)
       or not is_numbered(self._trained.class_names)
@@ -172,6 +238,9 @@ class Inputs:
     ours = dataset.class_names == model.class_names and models.trained_on(s.model)
     if s.fine_tune or ours or not dataset.guessed_order:
       return None
+    # A directory's later commands must see the images that its first one saw.
+    rule = next(iter(self._rules.values()), "content")
+    dataset = _divided(dataset, rule, s.train_size, s.test_size)
     if not (found := _class_order.compare(model, dataset, s.chunk_size)):
       return None
     if self._first_release and found.best != found.present:
@@ -187,7 +256,12 @@ class Inputs:
       self.warnings.append(f"{found} The {which} is used; {_UNSETTLED}")
     return None if found.best == found.present else found.best
 
-  def extra_model(self, path: str, flags: Settings) -> models.Classifier:
+  @functools.cached_property
+  def outsider(self) -> models.Classifier | None:
+    flags = self._outsider
+    return flags and self._extra_model(flags.model, flags)
+
+  def _extra_model(self, path: str, flags: Settings) -> models.Classifier:
     """A second trained model, checked against the data."""
     return self._fit(self._in_own_order(self._open_model(path, flags)))
 
@@ -228,7 +302,7 @@ class Inputs:
         f"{s.model} is trained here. Leave them out."
       )
     fresh = models.create(s.model, shape, names, seed=s.seed)
-    return fresh.replace(resize=data.Resize(s.resize or "crop"))
+    return fresh.replace(resize=self._resize)
 
   @property
   def class_names(self) -> tuple[str, ...]:
@@ -246,13 +320,35 @@ class Inputs:
     """The user's weaker twin."""
     if not self._settings.vulnerable:
       return None
-    twin = self.extra_model(self._settings.vulnerable, self._settings)
+    twin = self._extra_model(self._settings.vulnerable, self._settings)
     if twin.num_classes != self.model.num_classes:
       raise _errors.InputError(
         f"--vulnerable has {twin.num_classes} classes and --model has "
         f"{self.model.num_classes}. Twins must share their classes."
       )
     return twin
+
+  def check_preprocessing(self, is_new: bool) -> None:
+    """For each model of which neither flags nor file tell one. `is_new`: --model is."""
+    s, own = self._settings, not self.trains_twins and is_new
+    given = [(self._outsider, self._outsider.model, self.outsider)] if self._outsider else []
+    given += [(s, s.model, self.model), (s, s.vulnerable, self.vulnerable)] if own else []
+    for flags, name, model in given:
+      is_told = flags.mean or flags.std or not model or os.path.isdir(name)
+      if self.labelled and not is_told and _preprocessing.is_unstated(model):
+        _preprocessing.check(model, name, self._most_images, s.chunk_size)
+
+  @property
+  def _most_images(self) -> data.Split:
+    dataset = self.dataset
+    return max(dataset.train, dataset.whole or dataset.train, key=len)
+
+  def require_training_images(self) -> None:
+    if not self.stored_split("train"):
+      raise _errors.InputError(
+        f"{self._settings.dataset} has too few images: none is left to train on, once "
+        "those for testing are held out. Add images."
+      )
 
   @functools.cached_property
   def near_chance(self) -> dict[str, evaluation.Accuracy]:
@@ -262,7 +358,7 @@ class Inputs:
     found = {}
     for flag, model in given.items():
       if model is not None and self.labelled:
-        part = _class_order.quick_sample(model, self.dataset.train)
+        part = _class_order.quick_sample(model, self.dataset.train or self.dataset.test)
         classes = evaluation.predict(model, part, chunk_size=self._settings.chunk_size)
         accuracy = evaluation.Accuracy.of(classes == part.labels)
         chance = 1 / model.num_classes
@@ -281,6 +377,11 @@ class Inputs:
       )
     counts = f"The model has {model.num_classes} classes and the data {len(names)}"
     if names and len(names) != model.num_classes:
+      if is_numbered(names) and self._counts_from_one(model):
+        raise _errors.InputError(
+          f"The labels run from 1 to {model.num_classes}, and the model's classes from "
+          f"0 to {model.num_classes - 1}. Subtract 1 from every label."
+        )
       if len(names) > model.num_classes or not is_numbered(names):
         raise _errors.InputError(
           f"{counts}, so labels would be out of range or mismatched. "
@@ -296,16 +397,24 @@ class Inputs:
       )
     return model if is_numbered(names) else model.replace(class_names=names)
 
-  def _with_labels(self, split: data.Split) -> data.Split:
+  def _counts_from_one(self, model: models.Classifier) -> bool:
+    dataset = self.dataset
+    labels = np.concatenate([s.require_labels() for s in (dataset.train, dataset.test)])
+    return (labels.min(), labels.max()) == (1, model.num_classes)
+
+  def _with_labels(self, split: data.Split, known: Mapping[int, int]) -> data.Split:
     if split.labels is not None:
       return split
-    size = self._settings.chunk_size
-    return split.with_labels(evaluation.predict(self.model, split, chunk_size=size))
+    labels = np.array([known.get(row, -1) for row in split.indices.tolist()], np.int32)
+    if len(others := split[labels < 0]):
+      size = self._settings.chunk_size
+      labels[labels < 0] = evaluation.predict(self.model, others, chunk_size=size)
+    return split.with_labels(labels)
 
   @functools.cached_property
   def _parts(self) -> tuple[data.Split, data.Split]:
-    train = self.dataset.train
-    return train.hold_out(min(_VALIDATION_SHARE, _MAX_VALIDATION / max(len(train), 1)))
+    share = min(_VALIDATION_SHARE, _MAX_VALIDATION / max(len(self.dataset.train), 1))
+    return held_out.validation_of(self.dataset, share)
 
   @property
   def validation(self) -> data.Split:
@@ -320,7 +429,8 @@ class Inputs:
   def split(self, name: str) -> data.Split:
     """Like `stored_split`, with the subject's predictions for missing labels."""
     if name not in self._splits:
-      self._splits[name] = self._with_labels(self.stored_split(name))
+      known = self.stand_ins if name in ("test", "whole") else {}
+      self._splits[name] = self._with_labels(self.stored_split(name), known)
     return self._splits[name]
 
   def read_cases(self, path: str | pathlib.Path, *needed: str) -> store.StoredCases:

@@ -10,6 +10,7 @@ from twinfuzz_jax.pipeline.settings._settings import (
   FLAGS,
   GATES,
   OPERANDS,
+  SCAN_SECONDS,
   SCORING,
   STAGED,
   Settings,

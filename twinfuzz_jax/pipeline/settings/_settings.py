@@ -30,6 +30,7 @@ _SCORING = ("run", "evaluate")
 _UNDER_THREATS = ("run", "scan", "fuzz", "harden", "evaluate")
 SCORING = ("scan", "evaluate")  # They score a model as it is, and train nothing.
 GATES = ("min_clean", "min_transfer", "min_white_box")
+SCAN_SECONDS = 300.0
 _FLOOR = (
   "The floor of {}, as a fraction. Below it, evaluate exits with 1 and run takes "
   "another of its --rounds."
@@ -54,7 +55,7 @@ class Settings(Values):
     "A folder, a file or a TFDS name; `sample` is the bundled part of Fashion-MNIST.",
     everyday=True, in_key=InKey.EVERY, names_contents=True)
   test_dataset = Flag[str | None](None, v.name_or_path("sample"), _ALL,
-    "Score on this set instead. Of a lone split, a fixed fifth is held out.",
+    "Score all of this set. Without it, about a fifth of a lone split is held out.",
     follows=("dataset",), names_contents=True)
   train_size = Flag[int | None](None, v.whole(1), _ALL,
     "Use the first so many training images.", in_key=InKey.SHAPING)
@@ -85,7 +86,8 @@ class Settings(Values):
     "Give the trained --model a new head for the data's classes, and train both twins "
     "from it.", follows=("model",))
   mean = Flag[list[float] | None](None, v.numbers, _ALL,
-    "An imported model gets (pixels - mean) / std; one number, or one per channel.",
+    "An imported model gets (pixels - mean) / std; one number, or one per channel. "
+    "Without this or --std, the usual ones are tried, and a better one stops the run.",
     follows=("model",), of_model=True, in_key=InKey.SHAPING)
   std = Flag[list[float] | None](None, v.numbers, _ALL,
     "See --mean. For a model that takes 0 to 255: 1/255.", follows=("model",),
@@ -100,6 +102,9 @@ class Settings(Values):
   resize = Flag[str | None](None, v.choice(*_resize.MODES), _ALL,
     "How pictures reach that size: crop or stretch. Default: the model's, else crop.",
     follows=("model",), in_key=InKey.SHAPING)
+  crop_fraction = Flag[float | None](None, v.number(0.01, 1), _ALL,
+    "The central share that is kept after resizing, such as 0.875. Default: the "
+    "model's, else 1.", follows=("model",), in_key=InKey.SHAPING, omit_unset=True)
   definition = Flag[str | None](None, str, _ALL,
     "The module:function that a saved JAX model was made from.", follows=("model",),
     of_model=True, part_of="model")
@@ -125,7 +130,8 @@ class Settings(Values):
   fuzzer = Flag[str]("twinfuzz", str, _FUZZING,
     "twinfuzz; hunt, which breaks most images and needs no twin; robot, cagfuzz, "
     "deepxplore, dlfuzz, adapt, deephunter, the controls none and noise, or "
-    "module:factory.", everyday=True, names_contents=True)
+    "module:factory. `fuzz` on a trained --model alone takes hunt, unless "
+    "--fuzzer_args is given.", everyday=True, names_contents=True)
   fuzzer_args = Flag[dict[str, Any]]({}, v.keywords, _FUZZING,
     "JSON keywords for the fuzzer's factory.", follows=("fuzzer",),
     names_contents=True)
@@ -235,8 +241,8 @@ class Settings(Values):
 
   suite = Flag[str | None](None, v.choice("quick", "standard", "adaptive"), _SCORING,
     "quick is the worst of two PGD-20 attacks; standard of APGD-CE, targeted APGD and "
-    "Square; adaptive scores as standard does, in a fraction of the time. Default: "
-    "quick for run, standard for evaluate.", everyday=True, local_to=("evaluate",))
+    "Square; adaptive, the default, scores as standard does in a fraction of the time.",
+    everyday=True, local_to=("evaluate",))
   attacks = Flag[list[str] | None](None, v.names, _SCORING,
     "In place of a suite, for both scores: fgsm, bim, mim, pgd, pgd_margin, deepfool, "
     "apgd_ce, apgd_t, square, cw, jsma, nearest, search or module:factory. none scores "
@@ -261,11 +267,11 @@ class Settings(Values):
   min_cases = Flag[float | None](None, v.number(0, 1), ("evaluate",),
     "The floor of accuracy on --cases, such as the faults of a scan.", inherited=False)
   baseline = Flag[str | None](None, v.path, ("evaluate",),
-    "An earlier work directory to compare with, image by image. Its threats and suite "
-    "are the default.", inherited=False)
+    "An earlier work directory to compare with, image by image, on its own threats, "
+    "attacks and eps.", inherited=False)
   max_drop = Flag[float](0.0, v.number(0, 1), ("evaluate",),
-    "Exit with 1 if a score is more than this fraction below --baseline's, beyond "
-    "chance.", inherited=False)
+    "Exit with 1 if a score falls by more than this fraction from --baseline's, and "
+    "with 2 if there are too few images to tell.", inherited=False)
 
   dry_run = Flag[bool](False, None, ("sweep",),
     "Print the plan and any missing inputs, and write nothing.", everyday=True,

@@ -22,7 +22,7 @@ from twinfuzz_jax import (
 from twinfuzz_jax._runtime import _progress, _resume
 from twinfuzz_jax.pipeline.engine import RESISTANT, VULNERABLE, Job, Stage, hashed
 from twinfuzz_jax.pipeline.settings import as_flags
-from twinfuzz_jax.pipeline.stages import _found_cases, _training
+from twinfuzz_jax.pipeline.stages import _found_cases, _scored_images, _training
 
 GALLERY, _PREPARED = "stages/gallery.npz", "stages/prepared"
 _METHOD = ("vulnerable", "fuzzer", "fuzzer_args")
@@ -57,6 +57,10 @@ def _starting_images(job: Job) -> tuple[data.Split, np.ndarray | None]:
 def _check(job: Job) -> None:
   """Shows, before any training, what would stop the fuzzer."""
   methods = job.methods
+  if job.settings.seed_split == "train":
+    job.inputs.require_training_images()
+  else:
+    _scored_images.split_name(job, whole_if_unseen=False)
   methods.fuzzer.check(job.inputs.model)
   fuzzing.check_threat(methods.fuzzer, methods.threat)
   for attack in methods.seed_attack:

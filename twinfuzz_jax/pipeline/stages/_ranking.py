@@ -9,7 +9,7 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, _plugins, data, selection, store
 from twinfuzz_jax.pipeline.engine import Job, Stage, hashed
 from twinfuzz_jax.pipeline.inputs import other_order
-from twinfuzz_jax.pipeline.stages import _scoring, _training
+from twinfuzz_jax.pipeline.stages import _scored_images, _training
 
 TOP = "stages/top.npz"
 _SHOWN = 24
@@ -113,14 +113,14 @@ def _split_to_rank(job: Job) -> str:
       f"With these settings, the cases of {job.source.path} no longer apply. To rank "
       f"them all the same, add --cases={job.source.path / store.CASES}."
     )
-  split = _scoring.split_name(job, [])
+  split = _scored_images.split_name(job)
   advice = "Give the training images as --dataset, and these as --test_dataset."
   if split == "whole" and method in ("dsa", "lsa"):
     warnings.append(
       f"{method} measures inputs against training images, so it ranks only the "
       f"held-out fifth of this set, against the rest. {advice}"
     )
-    return "test"
+    return _scored_images.split_name(job, whole_if_unseen=False)
   if split == "whole" and method == "lbt":
     warnings.append(
       "The surrogate learns from some of the images that it ranks, which hides their "
@@ -165,7 +165,7 @@ def add_ranking(job: Job) -> None:
   own = {
     "settings": job.fingerprints.keywords(s.method_args),
     "cases": cases or None,
-    "split": split and split + _scoring.limit_of(job, split),
+    "split": split and split + _scored_images.limit_of(job, split),
   }
   flags = ("method", "black_box", "max_queries", *(["test_dataset"] if split else []))
   if _plugins.is_reference(s.method):  # No built-in one reads the budget.

@@ -29,7 +29,7 @@ from twinfuzz_jax.pipeline.stages import (
   _breaking_points,
   _measure,
   _ranking,
-  _scoring,
+  _scored_images,
   _summary,
 )
 from twinfuzz_jax.pipeline.stages._measure import Measured, Target
@@ -44,11 +44,6 @@ _RESERVE_SHARE, _MOST_RESERVE = 0.1, 4.0  # Seconds for the last pass and the re
 
 class _OutOfTime(Exception):
   pass
-
-
-def shuffled(split: data.Split) -> data.Split:
-  """The order of a scan. The legacy generator's stream never changes."""
-  return split[np.random.RandomState(1).permutation(len(split))]
 
 
 def _blocks(count: int, target: Target) -> Iterator[slice]:
@@ -181,7 +176,7 @@ def _target(job: Job, scored: Scored) -> Target:
 def _scan(
   job: Job, stage: str, scored: Scored, split: str, folder: str
 ) -> store.ScoreStage:
-  test = shuffled(job.inputs.stored_split(split))
+  test = _scored_images.scan_order(job.inputs.dataset, split)
   scan = _Scan(job, _target(job, scored), test, folder)
   scan.classify_first()
   if job.inputs.labelled:
@@ -195,6 +190,7 @@ def _scan(
   result = _summary.summarise(
     job, stage, clean, scan.classes, clean, measured, withstood
   )
+  result["probed"] = _summary.pack_each(withstood)
   _breaking_points.write(job, clean, measured)
   sizes = (len(withstood.get(name, ())) for name in job.methods.threats_by_name)
   result["complete"] = min(sizes) == len(test)
@@ -215,11 +211,11 @@ def add_scan(job: Job, scored: Scored | None) -> list[store.Evaluation]:
     )
   _ranking.warn_of_class_order(job)
   scored = scored or Scored(GIVEN, path=str(s.black_box))
-  job.split = split = _scoring.split_name(job, [] if s.black_box else [scored])
+  job.split = split = _scored_images.split_name(job)
   key = job.keys.of("test_dataset", "eps", "norm", "vulnerable", "black_box")
   after = [] if scored.extra else [scored.name]
   identity = scored.identity(job)
-  terms = [key, job.keys["threats"], split, _scoring.limit_of(job, split)]
+  terms = [key, job.keys["threats"], split, _scored_images.limit_of(job, split)]
   tag = hashed([identity, *terms])["sha256"]
   name = f"{SUITE}/{identity}/{tag}-{s.max_seconds:g}-{s.export_faults}"
   # The breaking points on disk are the latest scan's, so an earlier one runs again.

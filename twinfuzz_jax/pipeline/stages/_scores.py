@@ -46,7 +46,7 @@ def _announce(
   job: Job, model: models.Classifier, chosen: Sequence[attacks.Attack], test: data.Split
 ) -> None:
   """Says how long attacks will take, from the time of a few plain passes."""
-  size = min(job.methods.attack_size, len(test))
+  size = len(test)
   passes = size * sum(attack.passes for attack in chosen)
   line = f"  {', '.join(a.name for a in chosen)} on {size} images"
   if passes * model.multiply_adds > _WORTH_ESTIMATING:
@@ -66,12 +66,9 @@ def _keywords(job: Job) -> dict[str, Any]:
 
 
 def freeze(job: Job, source: str, split: str, output: str) -> store.TransferSet:
-  model, test, threat = (
-    job.model(source),
-    job.inputs.split(split),
-    job.methods.leading_threat,
-  )
+  model, threat = job.model(source), job.methods.leading_threat
   suite, size = job.methods.suite(threat), job.methods.attack_size
+  test = job.inputs.dataset.first(job.inputs.split(split), size)
   _announce(job, model, suite.transfer, test)
   warnings: list[str] = []
   with _progress.noting_warnings(warnings):
@@ -100,7 +97,7 @@ def transfer(job: Job, scored: Scored, frozen_file: str) -> dict[str, store.Bits
   right = evaluation.transferred(
     scored.classifier(job), frozen, job.settings.chunk_size
   )
-  return {name: _summary.pack(flags) for name, flags in right.items()}
+  return _summary.pack_each(right)
 
 
 def _attack(
@@ -129,11 +126,13 @@ def score(
   classes = target.judge(test)[0]
   if methods.is_clean_only:
     return _summary.summarise(job, stage, test, classes, test[:0], {}, {})
-  rows = test.first(methods.attack_size).indices if rows is None else rows
+  if rows is None:
+    rows = job.inputs.dataset.first(test, methods.attack_size).indices
   places = _summary.positions(test, rows)
   attacked, right = test[places], (classes == test.labels)[places]
   measured: dict[str, _measure.Measured] = {}
   withstood: dict[str, np.ndarray] = {}  # By the ball's attacks, and by other threats.
+  probed: dict[str, np.ndarray] = {}
   every: list[evaluation.Scores] = []
   used: dict[str, attacks.Attack] = {}
   for name, threat in methods.threats_by_name.items():
@@ -142,6 +141,7 @@ def score(
     found = _measure.measure(
       job, target, attacked, right, threat, levels=levels, draws=draws
     )
+    probed[name] = found.withstood
     if scores:
       every.append(scores)
       used |= {attack.name: attack for attack in methods.suite(threat).white_box}
@@ -156,6 +156,7 @@ def score(
   warnings = [as_flags(w) for found in every for w in found.warnings if w not in of_few]
   result["warnings"] = list(dict.fromkeys(warnings + result["warnings"]))
   result["bad_gradients"] = max((found.bad_gradients for found in every), default=0)
+  result["probed"] = _summary.pack_each(probed)
   result["attacks"] = job.fingerprints.attacks(used.values())
   return result
 
@@ -169,4 +170,5 @@ def on_cases(job: Job, scored: Scored) -> store.CasesScore:
     "correct": int(right.sum()),
     "size": len(right),
     "file": str(job.settings.cases),
+    "right": _summary.pack(right),
   }

@@ -5,55 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfuzz_jax import models, store, threats
+from twinfuzz_jax import store, threats
 from twinfuzz_jax.pipeline.engine import (
   GIVEN,
   MODELS,
   VULNERABLE,
-  WITHOUT,
   Job,
   Stage,
   hashed,
 )
 from twinfuzz_jax.pipeline.stages import _scores, _summary
+from twinfuzz_jax.pipeline.stages._scored_images import limit_of, split_name
 from twinfuzz_jax.pipeline.stages._scores import Scored
 
 # A scoring stage's name stands for these, so other values make another evaluation.
 OF_THE_SUITE = ("suite", "attacks", "attack_args")
-
-
-def split_name(job: Job, scored: Sequence[Scored]) -> str:
-  """A lone split is scored whole only by models that never learnt from it here."""
-  s, dataset = job.settings, job.inputs.dataset
-  paths = [s.model, s.vulnerable, *(model.path for model in scored)]
-  learnt = {source for p in paths if p for source in models.trained_on(p)}
-  test = (dataset.held_out or dataset.test).as_named_in(learnt)
-  seen = test.source in learnt
-  if dataset.whole is not None:  # Changed labels hold out other images.
-    parts = {part for part in learnt if part.startswith(f"{test.source}:")}
-    seen = bool(parts - {test.source + WITHOUT + test.with_labels(None).fingerprint()})
-  if seen:
-    job.inputs.warnings.append(
-      "The model was trained on images of this test split, so its scores flatter it."
-    )
-  trained = any(job.has(name) and not job.given(name) for name in MODELS)
-  if dataset.whole is None or test.source in learnt:
-    return "test"
-  if trained or job.command not in ("scan", "evaluate", "prioritize"):
-    return "test"
-  if learnt:
-    job.inputs.warnings.append(
-      "The model was trained here on other data, so all of this set is scored. If it "
-      "is that data with images added, removed or resized, the scores flatter it."
-    )
-  return "whole"
-
-
-def limit_of(job: Job, split: str | None) -> str:
-  """Any --test_size on a whole set, which the held-out set's fingerprint misses."""
-  whole = job.inputs.dataset.whole
-  cut = split == "whole" and whole is not None and len(whole) < len(whole.stored.pixels)
-  return str(job.settings.test_size) if cut else ""
+TERMS = ("threats", "level", "attack_args")  # An evaluation's results do not spell these out.
 
 
 def _suite_names(job: Job) -> tuple[str, str]:
@@ -74,7 +41,7 @@ def _suite_names(job: Job) -> tuple[str, str]:
 
 def _transfer_source(job: Job, scored: Sequence[Scored]) -> str | None:
   """The earliest model, which the transfer set is frozen on; None for a lone model."""
-  if job.methods.is_clean_only:
+  if job.methods.is_clean_only or (job.paired and job.settings.min_transfer is None):
     return None
   if job.has(VULNERABLE) or job.settings.vulnerable:
     return VULNERABLE
@@ -85,24 +52,25 @@ def _transfer_source(job: Job, scored: Sequence[Scored]) -> str | None:
 
 def _paired_rows(job: Job, split: str) -> np.ndarray | None:
   """The baseline's attacked images that this split has, unless they are its first."""
-  if job.baseline_rows is None or job.methods.is_clean_only:
+  if job.paired is None or job.methods.is_clean_only:
     return None
   test, size = job.inputs.stored_split(split), job.methods.attack_size
-  rows = job.baseline_rows[np.isin(job.baseline_rows, test.indices)][:size]
-  if job.settings.attack_size:  # More were asked for than the baseline may have had.
-    others = test.first(size).indices
-    rows = np.concatenate([rows, others[~np.isin(others, rows)]])[:size]
-  is_usual = not len(rows) or np.array_equal(rows, test.first(size).indices)
-  return None if is_usual else rows
+  rows = job.paired.rows[np.isin(job.paired.rows, test.indices)][:size]
+  usual = job.inputs.dataset.first(test, size).indices
+  if job.paired.fills:
+    rows = np.concatenate([rows, usual[~np.isin(usual, rows)]])[:size]
+  return None if not len(rows) or np.array_equal(rows, usual) else rows
 
 
 def add_scoring(job: Job, scored: Sequence[Scored]) -> list[store.Evaluation]:
   """Plans the scores of these models."""
-  job.split = split = split_name(job, scored)
+  job.split = split = split_name(job, not job.paired or job.paired.split == "whole")
   suite, kind = _suite_names(job)
   tag = f"{kind}-{split}{limit_of(job, split)}-{job.methods.attack_size}"
   if (rows := _paired_rows(job, split)) is not None:
     tag += f"-{hashed(rows.tolist())['sha256']}"
+  if job.inputs.stand_ins:
+    tag += f"-like-{hashed(job.inputs.stand_ins)['sha256']}"
   key, ball = job.keys.of("test_dataset", "eps", "norm", "attack_size"), {}
   if job.directory_ball is not None:
     # In the stages' names and not in their keys, it contradicts no other stage.

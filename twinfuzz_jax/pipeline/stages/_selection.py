@@ -20,9 +20,10 @@ def scored_split_error(source: object) -> _errors.InputError:
 
 def trainable(job: Job, cases: store.StoredCases) -> np.ndarray:
   """`[N]`: false for cases from the validation share. Refuses any from the test's."""
-  inputs, scored = job.inputs, job.inputs.dataset.test
-  if inputs.dataset.whole is None:  # Also the images that --test_size leaves out.
-    scored = scored.at_stored(np.arange(len(scored.stored.pixels)))
+  inputs, test = job.inputs, job.inputs.dataset.test
+  # It includes the images that --test_size leaves out.
+  if (scored := inputs.dataset.held_out) is None:
+    scored = test.at_stored(np.arange(len(test.stored.pixels)))
   # Public sets hold a few images twice; a training image is never held out.
   foreign = cases.rows_in(inputs.stored_split("train")) < 0
   # Bare indices tell the splits apart only where there is one stored split.

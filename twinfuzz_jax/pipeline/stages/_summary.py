@@ -19,6 +19,10 @@ def pack(right: np.ndarray) -> store.Bits:
   return {"size": len(right), "bits": np.packbits(right).tobytes().hex()}
 
 
+def pack_each(flags: Mapping[str, np.ndarray]) -> dict[str, store.Bits]:
+  return {name: pack(right) for name, right in flags.items()}
+
+
 def unpack(packed: store.Bits) -> np.ndarray:
   bits = np.frombuffer(bytes.fromhex(packed["bits"]), np.uint8)
   return np.unpackbits(bits, count=packed["size"]).astype(bool)
@@ -190,7 +194,7 @@ def summarise(
   )
   with _files.atomic(job.path(pictures_file(stage))) as partial:
     np.savez(partial, allow_pickle=False, **_pictures(clean, classes, measured))
-  return {
+  result: store.ScoreStage = {
     "clean": pack(right),
     "white_box": {name: pack(flags[:size]) for name, flags in withstood.items()},
     "rows": attacked.indices[:size].tolist(),
@@ -211,3 +215,6 @@ def summarise(
     "warnings": evaluation.about_one_class(labels, classes),
     "attacks": [],
   }
+  if not job.inputs.labelled:
+    result["stand_ins"] = labels.tolist()
+  return result

@@ -15,6 +15,7 @@ EXAMPLES, _EXAMPLES_FILE = "adversarial", "stages/adversarial.npz"
 def _check_training(job: Job) -> None:
   training.check_trainable(job.inputs.model)
   job.methods.recipe(1)
+  job.inputs.require_training_images()
   labels = job.inputs.dataset.train.labels
   if labels is not None and len(present := np.unique(labels)) == 1:
     raise _errors.InputError(

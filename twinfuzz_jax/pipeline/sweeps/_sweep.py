@@ -88,7 +88,7 @@ def _run_cell(
     for command, flags in cell.commands:
       outcome = commands.execute(command, flags | where, candidates)
       if outcome.code:
-        return outcome.code, f"{outcome.summary}\nA score is below its floor."
+        return outcome.code, f"{outcome.summary}\nIts gate did not pass."
   except Exception as error:
     code, cause = _errors.outcome_of(error)
     return code, settings.as_flags(cause)

@@ -1,0 +1,87 @@
+"""Keeps the images that a model was trained on here out of its scores.
+
+A saved model lists a hash of each set that it learnt from, and how much of it. That
+tells which fifth of a lone split it never saw, and identifies no single image.
+"""
+
+from collections.abc import Mapping
+
+from twinfuzz_jax import _errors, data, store
+
+# These follow a set's hash. The model saw all of it; all but the fifth that the images'
+# content chooses; or all but the fifth with the hash that comes next.
+_ENTIRE, _BY_CONTENT, _WITHOUT = ":entire", ":by-content", ":without:"
+_SCORE_ALL = "To score images that it never saw, name them as --test_dataset."
+
+Marks = Mapping[str, list[str]]  # By what to call each model: `models.trained_on`.
+
+
+def marks_of(dataset: data.Dataset) -> list[str]:
+  """For a model that has been trained on this data."""
+  part = _WITHOUT + dataset.fifth if dataset.lots is None else _BY_CONTENT
+  source = dataset.train.source
+  return [source, source + (_ENTIRE if dataset.lone is None else part)]
+
+
+def _by_position(marks: list[str]) -> list[str]:
+  return [mark for mark in marks if _WITHOUT in mark]
+
+
+def rule(models: Marks, directories: Mapping[str, store.SplitRule]) -> store.SplitRule:
+  """How to divide a lone split, so that all of these keep their own fifth."""
+  needs = {rule: name for name, rule in directories.items()}
+  for name, marks in models.items():
+    if _by_position(marks):
+      needs["position"] = name
+    if any(mark.endswith(_BY_CONTENT) for mark in marks):
+      needs["content"] = name
+  if len(needs) > 1:
+    raise _errors.InputError(
+      f"{needs['position']} holds out the fifth that an earlier release chose, and "
+      f"{needs['content']} another, so the test images of each are training images of "
+      "the other. Score them in separate new directories; or, to compare them, on a "
+      "--test_dataset that neither has seen."
+    )
+  return next(iter(needs), "content")
+
+
+def check_rebuilt(models: Marks, dataset: data.Dataset) -> None:
+  """A fifth that was chosen by position is lost if any image or label changes."""
+  assert dataset.held_out is not None
+  fifth = dataset.held_out.with_labels(None)
+
+  def mark_of(split: data.Split) -> str:
+    return split.source + _WITHOUT + split.fingerprint()
+
+  for name, marks in models.items():
+    others = set(_by_position(marks)) - {mark_of(fifth)}
+    if others and others != {mark_of(fifth.with_other_source())}:
+      raise _errors.InputError(
+        f"{name} was trained on a split that an earlier release made, and it cannot be "
+        "rebuilt: these are other images or labels, or they are resized in another "
+        "way. Any of them may have been trained on, so give the data as it was then. "
+        + _SCORE_ALL
+      )
+
+
+def trained_on_all(marks: list[str], test: data.Split) -> bool:
+  """Whether these test images all served for training."""
+  sources = [mark.removesuffix(_ENTIRE) for mark in marks if mark.endswith(_ENTIRE)]
+  return test.as_named_in(sources).source in sources
+
+
+def saw_all_but_a_fifth(marks: list[str]) -> bool:
+  return any(_WITHOUT in mark or mark.endswith(_BY_CONTENT) for mark in marks)
+
+
+def validation_of(dataset: data.Dataset, share: float) -> tuple[data.Split, data.Split]:
+  """The training images less this share of them, and the share."""
+  train = dataset.train
+  if dataset.lots is None:
+    return train.hold_out(share)
+  # It takes the next lots after the fifth's, so it too is stable as images are added.
+  lots, start = dataset.lots[train.indices], data.HELD_OUT_SHARE
+  is_held = lots < start + share * (1 - start)
+  if round(len(train) * share) and lots.min() < lots.max():
+    is_held |= lots == lots.min()
+  return train[~is_held], train[is_held]
