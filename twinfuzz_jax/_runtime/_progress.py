@@ -3,16 +3,23 @@
 import contextlib
 import contextvars
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 
 import tqdm
 
 _LOG_SECONDS = 30.0
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 log = logging.getLogger("twinfuzz_jax")
 recorder: contextvars.ContextVar[Callable[[int, Mapping[str, float]], None] | None]
 recorder = contextvars.ContextVar("recorder", default=None)
+
+
+def as_text(message: str) -> str:
+  """Spells out control codes, by which a name in the data could steer the terminal."""
+  return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message)
 
 
 def record(step: int, **values: float) -> None:
@@ -58,7 +65,7 @@ def bar(description: str, total: float | None, unit: str) -> tqdm.tqdm:
   is_terminal = sys.stderr.isatty()
   interval = 0.2 if is_terminal else _LOG_SECONDS
   return (tqdm.tqdm if is_terminal else _Lines)(
-    desc=description,
+    desc=as_text(description),
     total=total,
     unit=f" {unit}",
     leave=False,

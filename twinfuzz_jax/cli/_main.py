@@ -20,11 +20,8 @@ _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 def _reported(error: BaseException) -> int:
   """Tells the user of an error, and returns the exit code for it."""
   code, message = _errors.outcome_of(error)
-  print(
-    f"Error: {settings.as_flags(message)}" if code == MISTAKE else message,
-    file=sys.stderr,
-    flush=True,
-  )
+  message = f"Error: {settings.as_flags(message)}" if code == MISTAKE else message
+  print(_progress.as_text(message), file=sys.stderr, flush=True)
   return code
 
 
@@ -63,7 +60,7 @@ def _run(arguments: Sequence[str]) -> int:
     else:
       outcome = commands.execute(command, given)
   if jax.process_index() == 0:
-    print(outcome.summary)
+    print(_progress.as_text(outcome.summary))
   return outcome.code
 
 
@@ -71,7 +68,8 @@ def _code_of(arguments: Sequence[str]) -> int:
   try:
     return _run(arguments)
   except KeyboardInterrupt as stop:
-    print("\nStopped.", *getattr(stop, "__notes__", ()), file=sys.stderr)
+    notes = map(_progress.as_text, getattr(stop, "__notes__", ()))
+    print("\nStopped.", *notes, file=sys.stderr)
     return 128 + getattr(stop, "number", signal.SIGINT)
   except (Exception, SystemExit) as error:  # A plug-in's exit is no failed gate.
     return _reported(error)
@@ -81,8 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
   """Runs `twinfuzz` with these arguments, by default the process's own.
 
   Returns:
-    0; 1 for a failed gate; 2 for a user's mistake or a failing machine; 3 for a
-    crash; 128 plus its number after a signal.
+    0; 1 for a failed gate; 2 for an undecided one, a user's mistake or a failing
+    machine; 3 for a crash; 128 plus its number after a signal.
   """
   with _streams.console():
     code = _code_of(sys.argv[1:] if arguments is None else arguments)

@@ -49,7 +49,7 @@ class _Console(logging.Handler):
     self._warned: set[str] = set()
 
   def emit(self, record: logging.LogRecord) -> None:
-    text = settings.as_flags(record.getMessage())
+    text = _progress.as_text(settings.as_flags(record.getMessage()))
     if record.levelno >= logging.WARNING:
       if text in self._warned:
         return

@@ -27,7 +27,9 @@ class Suite(NamedTuple):
 
 
 def quick() -> Suite:
-  """The default suite. White-box: the worst of cross-entropy and margin PGD-20.
+  """White-box: the worst of cross-entropy and margin PGD-20.
+
+  It scores a hardened model some points too high.
 
   Example:
     >>> [attack.name for attack in evaluation.quick().white_box]
@@ -54,7 +56,7 @@ def standard() -> Suite:
 
 
 def adaptive() -> Suite:
-  """`standard`'s score at a small share of its cost, by giving up on hopeless images.
+  """The default: `standard`'s score for less, by giving up on hopeless images.
 
   Gradient ascent takes rounds of targets and restarts, each on a smaller share of the
   unbroken images: those nearest to an error. Square then tries the nearest, and all of
@@ -69,9 +71,9 @@ def adaptive() -> Suite:
 
 
 def default_suite(threat: threats.Threat) -> Suite:
-  """`quick()` for a norm's ball, and `attacks.search()` under any other threat."""
+  """`adaptive()` for a norm's ball, and `attacks.search()` under any other threat."""
   if threats.is_ball(threat):
-    return quick()
+    return adaptive()
   if isinstance(threat, threats.AnyOf):  # A gradient would pass through every member.
     search = attacks.search(samples=threat.draws, steps=0)
   else:
@@ -147,7 +149,7 @@ class Scores:
 
 def default_attack_size(classifier: models.Classifier, suite: Suite | None) -> int:
   """1,000 images, or fewer where the devices would need more than some minutes."""
-  passes = sum(attack.passes for attack in (suite or quick()).white_box)
+  passes = sum(attack.passes for attack in (suite or adaptive()).white_box)
   size = _devices.policy().attacked_images(classifier.multiply_adds, passes)
   return next(n for n in (1000, 500, 200, 100, 64, 32, 16) if n <= max(size, 16))
 
@@ -224,7 +226,7 @@ def evaluate(
     test: Labelled images that it was not trained on.
     budget: The attacks' ball, or any other `Threat`.
     transfer_set: From `freeze`; without it there is no transfer score.
-    suite: By default `quick()` for a ball, and otherwise `attacks.search()`.
+    suite: By default `adaptive()` for a ball, and otherwise `attacks.search()`.
     attack_size: How many images to attack; by default 1,000, or fewer if costly.
     seed: The attacks' randomness.
     chunk_size: Images per device at once; by default the model's.

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from twinfuzz_jax import models, store
 from twinfuzz_jax.pipeline.engine import MODELS, RESISTANT, VULNERABLE
-from twinfuzz_jax.pipeline.settings import FLAGS, GATES, SCAN_SECONDS, SCORING, Given, Settings, where
+from twinfuzz_jax.pipeline.settings import (
+  FLAGS,
+  GATES,
+  SCAN_SECONDS,
+  SCORING,
+  Given,
+  Settings,
+  where,
+)
 
 _NOT_INHERITED = where(lambda flag: not flag.inherited)
 _KEEP_THEIR_OWN = ("scan", "prioritize")  # These alone can also use a black box.
@@ -103,7 +111,9 @@ def resolve(
   is_open = command == "fuzz" and not merged.keys() & {"fuzzer", "fuzzer_args"}
   if is_open and _has_no_twin(merged, (workdir, source)):
     given["fuzzer"] = "hunt"  # TwinFuzz would first train a twin, perhaps for hours.
-  if scoring and "test_dataset" in given and not ("dataset" in merged or source.commands):
+  if (
+    scoring and "test_dataset" in given and not ("dataset" in merged or source.commands)
+  ):
     given["dataset"] = given["test_dataset"]
 
   has_subject = (source.stages.keys() | workdir.stages) & {*MODELS, "fuzz"}

@@ -35,7 +35,9 @@ def _to_judge(job: Job, is_named: bool) -> Scored:
   return Scored(gate.model_to_judge(job, names, is_named))
 
 
-def _add_stages(job: Job, extra: Scored | None, is_named: bool) -> list[store.Evaluation]:
+def _add_stages(
+  job: Job, extra: Scored | None, is_named: bool
+) -> list[store.Evaluation]:
   command = job.command
   if command == "scan":
     return stages.add_scan(

@@ -21,6 +21,7 @@ class Request(NamedTuple):
   folder: pathlib.Path
   inputs: Inputs
   steps: list[gate.Step]
+  baseline: gate.Baseline | None
   gate: gate.Gate | None
 
 
@@ -97,4 +98,4 @@ def prepare(command: str, given: Given, folder: pathlib.Path) -> Request:
   if baseline:
     steps = gate.steps_against(baseline, given, inputs)
   judge = gate.Gate(given, baseline, steps) if is_gate else None
-  return Request(command, folder, inputs, steps.steps, judge)
+  return Request(command, folder, inputs, steps.steps, baseline, judge)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from twinfuzz_jax import evaluation, report, store
+from twinfuzz_jax import data, evaluation, report, store
 from twinfuzz_jax.pipeline import engine
 from twinfuzz_jax.pipeline.engine import (
   CONTROL,
@@ -128,7 +128,7 @@ def _scores(job: Job, about: store.Evaluation) -> store.ModelScores:
     attacked = len(right.white_box["worst_case"])
     entry["transfer_reason"] = NO_TRANSFER if attacked else "No attack was asked for."
   if "cases" in stages:
-    cases = {k: v for k, v in job.result(stages["cases"]).items() if k != "right"}
+    cases: Any = {k: v for k, v in job.result(stages["cases"]).items() if k != "right"}
     accuracy = cases["correct"] / cases["size"] if cases["size"] else None
     entry["cases"] = cases | {"accuracy": accuracy}
   return entry
@@ -174,6 +174,22 @@ def _warnings(job: Job, scores: Mapping[str, store.ModelScores]) -> list[str]:
   return list(dict.fromkeys(map(as_flags, found)))
 
 
+def _preprocessing(job: Job) -> store.Preprocessing | None:
+  s = job.settings
+  if s.black_box:
+    return None
+  model = job.inputs.outsider or job.inputs.model
+  # The pictures are resized once, for the directory's own model.
+  resize, is_resized = job.inputs.model.resize, data.holds_pictures(s.dataset)
+  return {
+    "mean": model.mean,
+    "std": model.std,
+    "channel_order": model.channel_order,
+    "resize": resize.mode if is_resized or s.image_size else None,
+    "crop_fraction": resize.crop_fraction,
+  }
+
+
 def assemble(job: Job) -> store.Results:
   inputs, workdir, done = job.inputs, job.workdir, job.workdir.stages
   finished = [about for about in workdir.evaluations if workdir.has_finished(about)]
@@ -204,6 +220,7 @@ def assemble(job: Job) -> store.Results:
       "test_sha256": job.keys["test_dataset"]["sha256"],
       "test_is_held_out": inputs.dataset.whole is not None,
     },
+    "preprocessing": _preprocessing(job),
     "contents": contents(workdir),
     "subject": job.subject,
     "subject_shown_as": job.shown(job.subject),

@@ -25,8 +25,8 @@ from twinfuzz_jax.pipeline import (
   _first_release,
   _inherit,
   _plan,
-  _results,
   _request,
+  _results,
   engine,
   gate,
   stages,
@@ -200,15 +200,17 @@ def _announce(planned: Planned, given: Given) -> None:
   job, warnings = planned.job, planned.job.inputs.warnings
   _describe(job)
   _warn_if_near_chance(planned)
-  if job.command == "evaluate" and given.get("attack_args") and not job.settings.attacks:
+  if (
+    job.command == "evaluate" and given.get("attack_args") and not job.settings.attacks
+  ):
     warnings.append("A suite is fixed: --attack_args needs --attacks to apply.")
   for warning in warnings:
     log.warning(warning)
 
 
-def _accept(workdir: store.Workdir, made: list[store.Evaluation]) -> None:
+def _accept(workdir: store.Workdir, passed: list[store.Evaluation]) -> None:
   """A model that has passed its gate may be the baseline of the next."""
-  workdir.note([about | {"on_trial": False} for about in made])
+  workdir.note([about | {"on_trial": False} for about in passed])
   workdir.save()
 
 
@@ -225,7 +227,9 @@ def _execute(
     *_, planned = [_plan_step(request, step) for step in request.steps]
     if request.gate:
       request.gate.check(planned.job, planned.evaluations)
-    request.inputs.check_preprocessing(is_new=not planned.job.finished)
+    # A damaged model may do better by some other preprocessing, and must still fail.
+    if not (request.baseline and request.baseline.takes_plain_pixels):
+      request.inputs.check_preprocessing(is_new=not planned.job.finished)
   request.inputs.warnings[:0] = logged
   made: list[store.Evaluation] = []
   verdict = "passed"
@@ -245,8 +249,8 @@ def _execute(
       if request.gate:
         request.gate.add(job, step, planned.evaluations, results)
       if request.gate and step is request.steps[-1]:
-        if (verdict := request.gate.conclude(job, results)) == "passed":
-          _accept(job.workdir, made)
+        verdict = request.gate.conclude(job, results)
+        _accept(job.workdir, made if verdict == "passed" else [])
       _report(job, results)
     for warning in results["warnings"]:  # The console shows each only once.
       log.warning(warning)

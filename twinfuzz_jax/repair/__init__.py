@@ -13,6 +13,7 @@ from twinfuzz_jax.repair._hardeners import (
   named_hardener,
   pgd,
   trades,
+  with_ramp,
 )
 from twinfuzz_jax.repair._pace import epochs_within, passes_a_visit, passes_of_checks
 from twinfuzz_jax.repair._retrain import retrain

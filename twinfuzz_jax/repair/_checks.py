@@ -1,12 +1,12 @@
 """Hardening's scores on the validation share, and the checkpoint that they choose."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinfuzz_jax import data, evaluation, models, training
+from twinfuzz_jax import data, evaluation, models, threats, training
 from twinfuzz_jax.repair import _hardeners
 
 MOST = 8  # And at most one an epoch: on a large model each takes minutes.
@@ -17,6 +17,8 @@ _FEWEST_OF_A_CLASS = 5
 
 class Check(NamedTuple):
   """A checkpoint's scores on the validation share.
+
+  `white_box` is by the `quick` suite, except for the two checkpoints of `Gains`.
 
   Attributes:
     epochs: Zero for the starting weights.
@@ -37,21 +39,41 @@ def default_check_size(classifier: models.Classifier) -> int:
   return 1000 if classifier.multiply_adds <= _SMALL_MODEL else 200
 
 
-def scores(
+class Gains(NamedTuple):
+  """The starting weights beside the best checkpoint's, on the validation share.
+
+  Attributes:
+    epochs: Of that checkpoint.
+    white_box: Under the default suite, which is stronger than that of the checks.
+  """
+
+  epochs: float
+  clean: evaluation.Change
+  white_box: evaluation.Change
+
+
+def quick_suite(threat: threats.Threat) -> evaluation.Suite:
+  """Enough to rank checkpoints, though it scores them too high."""
+  return (
+    evaluation.quick() if threats.is_ball(threat) else evaluation.default_suite(threat)
+  )
+
+
+def right(
   model: models.Classifier,
   checked: data.Split,
   parts: list[_hardeners.Part],
   recipe: training.Recipe,
-) -> tuple[float, float]:
-  """Clean accuracy, and the share of images that withstand every part's threat."""
+  suite_for: Callable[[threats.Threat], evaluation.Suite],
+) -> tuple[np.ndarray, np.ndarray]:
+  """The images that are right when clean, and those that withstand every threat."""
   keywords: dict[str, Any] = {"seed": recipe.seed, "chunk_size": recipe.chunk_size}
+  keywords["attack_size"] = len(checked)
   found = [
-    evaluation.evaluate(
-      model, checked, part.threat, attack_size=len(checked), **keywords
-    )
-    for part in parts
+    evaluation.evaluate(model, checked, threat, suite=suite_for(threat), **keywords)
+    for _, threat in parts
   ]
-  return found[0].clean.value, float(np.all([s.standing for s in found], 0).mean())
+  return found[0].attacked_right, np.all([s.standing for s in found], 0)
 
 
 def completed(rows: np.ndarray) -> list[Check]:

@@ -1,4 +1,4 @@
-"""How long, and at what rate, hardening trains unless it is told."""
+"""How hardening trains unless it is told: its length, ramp, optimiser and rate."""
 
 import dataclasses
 import math
@@ -11,6 +11,7 @@ from twinfuzz_jax.repair import _hardeners
 EPOCHS, BATCH_SIZE = 35, 128
 _CATALOGUE_WORK = 5e12  # The multiply-adds of one pass over every epoch's images.
 _CATALOGUE_RATE = 1.5e-3
+_RAMP_STEPS = 400
 _FULL_RATE_STEPS = (
   320  # In fewer, a pretrained model cannot recover from the full rate.
 )
@@ -24,6 +25,11 @@ def default_epochs(
     return EPOCHS
   affordable = _CATALOGUE_WORK / max(images * classifier.multiply_adds, 1)
   return int(np.clip(round(affordable), 2, EPOCHS))
+
+
+def default_ramp(steps: float) -> float:
+  """A limit that grows in too few steps leaves the model guessing."""
+  return float(np.clip(_RAMP_STEPS / max(steps, 1), 0.1, 0.5))
 
 
 def _default_rate(

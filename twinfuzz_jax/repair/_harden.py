@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from twinfuzz_jax import _errors, data, models, threats, training
+from twinfuzz_jax import _errors, data, evaluation, models, threats, training
 from twinfuzz_jax._runtime import _chunks, _progress, _resume
 from twinfuzz_jax.repair import _checks, _corpus, _defaults, _harden_step, _hardeners
-from twinfuzz_jax.repair._checks import Check
+from twinfuzz_jax.repair._checks import Check, Gains
 
 
 class Hardened(NamedTuple):
@@ -20,12 +20,14 @@ class Hardened(NamedTuple):
     checks: The first is of the starting weights.
     chosen: The check whose weights these are; None without validation.
     collapsed: Robustness was lost after it had been gained, or never came.
+    gains: What training gained and lost, image by image; None without validation.
   """
 
   classifier: models.Classifier
   checks: list[Check]
   chosen: int | None
   collapsed: bool
+  gains: Gains | None = None
 
 
 class Progress(NamedTuple):
@@ -59,7 +61,8 @@ def initial_progress(
 def _ramped(part: _hardeners.Part, numbers: np.ndarray, total: int) -> threats.Threat:
   """The threat at each of the steps with these numbers, stacked along a first axis."""
   hardener, threat = part
-  shares = np.minimum((numbers + 1) / max(hardener.ramp * total, 1), 1)
+  ramp = _defaults.default_ramp(total) if hardener.ramp is None else hardener.ramp
+  shares = np.minimum((numbers + 1) / max(ramp * total, 1), 1)
   widest = jax.device_get(threat).scaled(hardener.overshoot)
 
   def stack(*values: float) -> np.ndarray:
@@ -78,10 +81,11 @@ def _check(
   began: float,
 ) -> Check:
   """Scores and logs a checkpoint. `when` is its steps and its epochs."""
-  (steps, epochs), scores = when, _checks.scores(model, checked, parts, recipe)
-  check = Check(epochs, time.perf_counter() - began, *scores)
+  steps, epochs = when
+  right = _checks.right(model, checked, parts, recipe, _checks.quick_suite)
+  check = Check(epochs, time.perf_counter() - began, *(float(r.mean()) for r in right))
   _progress.record(steps, clean=check.clean, white_box=check.white_box)
-  line = "  after %.1f epochs: %.1f%% clean, %.1f%% white-box on validation"
+  line = "  after %.1f epochs: %.1f%% clean, at most %.1f%% white-box on validation"
   _progress.log.info(line, epochs, 100 * check.clean, 100 * check.white_box)
   return check
 
@@ -143,6 +147,8 @@ def _result(
   classifier: models.Classifier,
   progress: Progress,
   checked: data.Split,
+  parts: list[_hardeners.Part],
+  recipe: training.Recipe,
   min_clean: float,
 ) -> Hardened:
   best = training.on_default_device(progress.best)
@@ -152,9 +158,17 @@ def _result(
   tie = _checks.tie_on(checked)
   chosen = _checks.chosen(checks, chance, min_clean, tie)
   collapsed = _checks.collapsed(checks, chance)
+  _progress.log.info("  scoring the best checkpoint and the start in full")
+  before, after = (
+    _checks.right(model, checked, parts, recipe, evaluation.default_suite)
+    for model in (classifier, best)
+  )
+  gains = Gains(checks[chosen].epochs, *map(evaluation.Change.of, before, after))
+  start = start._replace(white_box=float(before[1].mean()))
+  checks[chosen] = checks[chosen]._replace(white_box=float(after[1].mean()))
   if _checks.start_wins(start, checks[chosen], chance, min_clean, tie):
-    return Hardened(classifier, [start, *checks], 0, collapsed)
-  return Hardened(best, [start, *checks], chosen + 1, collapsed)
+    return Hardened(classifier, [start, *checks], 0, collapsed, gains)
+  return Hardened(best, [start, *checks], chosen + 1, collapsed, gains)
 
 
 def harden(
@@ -207,15 +221,16 @@ def harden(
     others = training.checkpoint_inputs([train, checked], recipe)
     return [budget, threats.name_of(budget), *others, min_clean or None]
 
+  parts = _hardeners.parts(hardener, budget)
   with _resume.loop("hardening", classifier, inputs=inputs) as slot:
     progress = slot.restore(
       initial_progress(classifier, train, budget, hardener, recipe.optimizer)
     )
     if len(checked) and recipe.epochs and np.isnan(progress.start).all():
-      parts, now = _hardeners.parts(hardener, budget), time.perf_counter()
+      now = time.perf_counter()
       progress.start[0] = _check(classifier, checked, parts, recipe, (0, 0.0), now)
     remaining = states(progress, train, checked, budget, hardener, recipe, min_clean)
     for progress in remaining:
       milestone = training.ends_epoch(progress.training, len(train), recipe)
       slot.offer(progress, milestone=milestone)
-  return _result(classifier, progress, checked, min_clean)
+    return _result(classifier, progress, checked, parts, recipe, min_clean)

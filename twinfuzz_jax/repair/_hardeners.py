@@ -26,7 +26,8 @@ class Hardener:
       afresh, at a random change within this share of the threat's limit.
     loss: (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
       cross-entropy.
-    ramp: The share of training over which the limit grows from zero.
+    ramp: The share of training over which the limit grows from zero. By default it
+      follows from the schedule: a tenth of a long one, and up to half of a short one.
     overshoot: Trains at this multiple of the limit.
     learning_rate: The default peak rate for up to 1,000 steps. Longer training does
       best at a lower one, so beyond that it falls with the square root of the steps.
@@ -35,22 +36,22 @@ class Hardener:
 
   Example:
     >>> mutator = fuzzing.ascend(lambda child: child.fol, steps=2, step_size=0.5)
-    >>> repair.Hardener(mutator, restart=1.0).ramp
-    0.1
+    >>> repair.Hardener(mutator, restart=1.0).overshoot
+    1.0
   """
 
   mutator: fuzzing.Mutator
   _: dataclasses.KW_ONLY
   restart: float | None = None
   loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
-  ramp: float = 0.1
+  ramp: float | None = None
   overshoot: float = 1.0
   learning_rate: float = 1.6e-2
   name: str = ""
   within_ball: "Hardener | None" = None
 
   def __post_init__(self) -> None:
-    _errors.check_number("ramp", self.ramp, 0, 1)
+    _errors.check_number("ramp", self.ramp or 0, 0, 1)
     _errors.check_number("overshoot", self.overshoot, 0)
 
 
@@ -81,6 +82,13 @@ def parts(hardener: Hardener, threat: threats.Threat) -> list[Part]:
   ]
 
 
+def with_ramp(hardener: Hardener, ramp: float) -> Hardener:
+  """Where it has no ramp of its own, it gets this one."""
+  of_ball = hardener.within_ball and with_ramp(hardener.within_ball, ramp)
+  ramp = ramp if hardener.ramp is None else hardener.ramp
+  return dataclasses.replace(hardener, ramp=ramp, within_ball=of_ball)
+
+
 def _is_mixed(threat: threats.Threat) -> bool:
   """Whether it is several built-in threats as one."""
   return isinstance(threat, threats.AnyOf) and threats.is_built_in(threat)
@@ -97,7 +105,7 @@ def corpus(
   beta: float = 1.5,
   steps: int | None = None,
   step_size: float | None = None,
-  ramp: float = 0.1,
+  ramp: float | None = None,
   overshoot: float | None = None,
 ) -> Hardener:
   """Keeps a mutant of each image, and moves it further up LIB at every visit.
@@ -184,7 +192,7 @@ def _log_odds(mutant: Observation) -> jax.Array:
   return kernels.log_odds(mutant.logits, mutant.target)
 
 
-def pgd(*, steps: int = 10, ramp: float = 0.1) -> Hardener:
+def pgd(*, steps: int = 10, ramp: float | None = None) -> Hardener:
   """Adversarial training on projected gradient ascent from a random start.
 
   Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", 2018.
@@ -198,7 +206,7 @@ def pgd(*, steps: int = 10, ramp: float = 0.1) -> Hardener:
   return Hardener(mutator, restart=1.0, ramp=ramp, learning_rate=3.2e-2, name="pgd")
 
 
-def fast_fgsm(*, step_size: float = 1.25, ramp: float = 0.1) -> Hardener:
+def fast_fgsm(*, step_size: float = 1.25, ramp: float | None = None) -> Hardener:
   """One long step from a random start.
 
   Wong et al., "Fast is Better than Free: Revisiting Adversarial Training", 2020.
@@ -218,7 +226,9 @@ def _divergence(clean: jax.Array, moved: jax.Array) -> jax.Array:
   return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
-def trades(*, steps: int = 10, beta: float = 6.0, ramp: float = 0.1) -> Hardener:
+def trades(
+  *, steps: int = 10, beta: float = 6.0, ramp: float | None = None
+) -> Hardener:
   """The clean cross-entropy plus `beta` times the worst KL divergence.
 
   Zhang et al., "Theoretically Principled Trade-off between Robustness and Accuracy",

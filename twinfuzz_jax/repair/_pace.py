@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable
 
 from twinfuzz_jax import data, evaluation, models, threats, training
 from twinfuzz_jax.repair import _checks, _harden, _hardeners
@@ -20,10 +21,14 @@ def passes_a_visit(hardener: _hardeners.Hardener, threat: threats.Threat) -> flo
 
 
 def passes_of_checks(threat: threats.Threat, epochs: int, check_size: int) -> float:
-  """The same for all the checks, that of the starting weights included."""
-  suites = map(evaluation.default_suite, threats.with_balls_apart(threat))
-  each = sum(attack.passes for suite in suites for attack in suite.white_box)
-  return (min(epochs, _checks.MOST) + 1) * check_size * each * _CHECK_SHARE
+  """The same for all the checks, with the start's, and the full score at the end."""
+
+  def passes(suite_for: Callable[[threats.Threat], evaluation.Suite]) -> int:
+    suites = map(suite_for, threats.with_balls_apart(threat))
+    return sum(attack.passes for suite in suites for attack in suite.white_box)
+
+  checks = (min(epochs, _checks.MOST) + 1) * passes(_checks.quick_suite)
+  return (checks + 2 * passes(evaluation.default_suite)) * check_size * _CHECK_SHARE
 
 
 def _seconds_a_visit(

@@ -105,7 +105,8 @@ def _floor(floor: store.JudgedFloor, model: str) -> str:
   return (
     f"{where}{_WORDS[floor['verdict']]} {floor['flag']}: `{model}` scores "
     f"{score.value:.4f}, {score.correct:,} of {score.size:,} images."
-    + doubt * (floor["verdict"] == "undecided")
+    + doubt
+    * (floor["verdict"] == "undecided")
   )
 
 

@@ -312,8 +312,7 @@ def render(
   dataset = "the Fashion-MNIST sample" if config["dataset"] == "sample" else dataset
   title = f"{model} on {dataset}"
   budget = _text.threats(results)
-  findings = _gate.verdict(results) + _text.verdict(results)
-  opening, *others = findings or ["Nothing has been run yet."]
+  opening, *others = _gate.verdict(results) + _text.verdict(results)
   first, *rest = re.split(r"(?<=\.) (?=[A-Z])", opening, maxsplit=1) + others
   return document(
     title,

@@ -71,6 +71,9 @@ def _hardening(results: Results) -> Markup | None:
     "Hardening",
     _plots.lines(series, "epochs", f"validation {_text.measure(results)}, %"),
     note(_hardening_text.summary(results, _text.measure(results))),
+    note(
+      "The other checkpoints had a lighter attack, so their scores may be too high."
+    ),
   )
 
 

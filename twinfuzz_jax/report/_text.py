@@ -182,7 +182,7 @@ def _about_scores(results: Results, name: str) -> list[str]:
     lines.append(f"An eps of {median} breaks half of the images that it gets right.")
   attacked, clean = entry["sizes"]["white_box"], entry["sizes"]["clean"]
   if entry["suite"] == "standard" and attacked < min(_FEW_IMAGES, clean):
-    lines.append("--suite=adaptive scores several times as many images in this time.")
+    lines.append("The default suite scores several times as many images in this time.")
   return lines
 
 
@@ -202,6 +202,24 @@ def _gain(results: Results, gain: store.Difference) -> str:
     f"Against the same fine-tuning with no cases, retraining on the cases {effect} "
     f"white-box {measure(results)}: {points(gain)}."
   )
+
+
+def _numbers(values: Sequence[float]) -> str:
+  return ",".join("1/255" if v == 1 / 255 else f"{v:.6g}" for v in values)
+
+
+def _preprocessing(results: Results) -> str:
+  size = "x".join(map(str, results["data"]["image_shape"]))
+  if not (used := results.get("preprocessing")):
+    return f"Preprocessing: none; the black box gets {size} images in [0, 1]."
+  flags = [f"--mean={_numbers(used['mean'])}", f"--std={_numbers(used['std'])}"]
+  flags += ["--channel_order=bgr"] * (used["channel_order"] == "bgr")
+  if used["resize"]:
+    flags += [
+      f"--resize={used['resize']}",
+      f"--crop_fraction={used['crop_fraction']:g}",
+    ]
+  return f"Preprocessing: {size} images in [0, 1], with {' '.join(flags)}."
 
 
 def verdict(results: Results) -> list[str]:
@@ -235,11 +253,12 @@ def verdict(results: Results) -> list[str]:
       "evaluate` with this --workdir scores them."
     )
   if not results["data"]["labelled"] and (results["models"] or results["fuzz"]):
+    whose = "baseline" if "baseline" in results else "subject"
     lines.append(
-      "The images have no labels. The subject's predictions on the clean images stand "
+      f"The images have no labels. The {whose}'s predictions on the clean images stand "
       "in, so the scores measure consistency with those."
     )
-  return lines
+  return [*(lines or ["Nothing has been run yet."]), _preprocessing(results)]
 
 
 def images_broken(entry: store.ModelScores) -> str:

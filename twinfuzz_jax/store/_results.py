@@ -27,6 +27,23 @@ class HardeningCheck(TypedDict):
   white_box: float
 
 
+class Counts(TypedDict):
+  """Of so many `images`, those right `before`, and those then `lost` and `gained`."""
+
+  images: int
+  before: int
+  lost: int
+  gained: int
+
+
+class HardeningGains(TypedDict):
+  """The best checkpoint, after so many `epochs`, beside the starting weights."""
+
+  epochs: float
+  clean: Counts
+  white_box: Counts
+
+
 class RoundScores(TypedDict):
   """On the validation share. Only a real round, not the start, has cases."""
 
@@ -51,6 +68,7 @@ class SavedModel(TypedDict, total=False):
   hardener: str
   threat: str
   checks: list[HardeningCheck]
+  gains: HardeningGains | None
   chosen: int | None
   collapsed: bool
   vanished: list[int]  # Classes that hardening all but lost.
@@ -114,7 +132,7 @@ class ScoreStage(ScoreDetails):
   clean: Bits
   white_box: dict[str, Bits]
   rows: NotRequired[list[int]]  # Of the attacked images, in the split as stored.
-  # By threat, the worst case under a scan's own search, on as many images as it reached.
+  # By threat, the worst case under a scan's own search, on all that it reached.
   probed: NotRequired[dict[str, Bits]]
   stand_ins: NotRequired[list[int]]  # Without labels: what stood in, for `clean`.
 
@@ -287,6 +305,16 @@ class Data(TypedDict):
   test_is_held_out: bool
 
 
+class Preprocessing(TypedDict):
+  """What the latest command's model under test is given."""
+
+  mean: Sequence[float]
+  std: Sequence[float]
+  channel_order: str
+  resize: str | None  # With `crop_fraction`; None for arrays that keep their size.
+  crop_fraction: float
+
+
 class StageSummary(TypedDict):
   seconds: float
   kernel: str | int
@@ -302,6 +330,7 @@ class Results(TypedDict):
   versions: Versions
   commands: list[list[str]]
   data: Data
+  preprocessing: NotRequired[Preprocessing | None]  # None for a black box.
   contents: NotRequired[str]
   subject: str
   subject_shown_as: NotRequired[str]  # "model", if it is the user's own.

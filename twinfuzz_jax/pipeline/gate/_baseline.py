@@ -87,7 +87,9 @@ class Scoring:
   def clean(self, inputs: Inputs) -> Score:
     right, dataset = stages.unpack(self.record.result["clean"]), self.dataset(inputs)
     split = self.about["split"]
-    part = stages.scan_order(dataset, split) if self.is_scan else getattr(dataset, split)
+    part = (
+      stages.scan_order(dataset, split) if self.is_scan else getattr(dataset, split)
+    )
     return Score(CLEAN, None, part.indices[: len(right)], {CLEAN: right})
 
   def stand_ins(self, inputs: Inputs) -> dict[int, int] | None:
@@ -102,7 +104,9 @@ class Scoring:
       return self.clean(inputs).rows
     if "rows" in result:
       return np.array(result["rows"], int)
-    size = next(iter(result["white_box"].values()))["size"]  # Release 0.1 took the first.
+    size = next(iter(result["white_box"].values()))[
+      "size"
+    ]  # Release 0.1 took the first.
     return getattr(self.dataset(inputs), self.about["split"]).first(size).indices
 
   def under_threats(self, inputs: Inputs, *, as_scanned: bool = False) -> list[Score]:
@@ -150,6 +154,12 @@ class Baseline(NamedTuple):
     """Whether it has no score on the rest of a lone split."""
     return all(each.about["split"] == "test" for each in self.scorings)
 
+  @property
+  def takes_plain_pixels(self) -> bool:
+    """Whether its model is known to have needed no preprocessing."""
+    used = store.read(self.workdir.path).results.get("preprocessing")
+    return bool(used and not any(used["mean"]) and set(used["std"]) == {1})
+
   def check_images(self, inputs: Inputs) -> None:
     """Refuses a baseline that was scored on other images."""
     for each in self.scorings:
@@ -195,4 +205,6 @@ def read_baseline(path: str, own_folder: pathlib.Path) -> Baseline:
 
   latest = {about["model"]: about for about in done}
   shipped = identity(latest[_floors.to_ship(latest)])
-  return Baseline(workdir, [Scoring(workdir, e) for e in done if identity(e) == shipped])
+  return Baseline(
+    workdir, [Scoring(workdir, e) for e in done if identity(e) == shipped]
+  )

@@ -1,4 +1,4 @@
-"""Gathers a gate's evidence from one evaluation after another, and gives its verdict."""
+"""Gathers a gate's evidence over its evaluations, and gives its verdict."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class Gate:
     """Takes in a step's finished evaluations."""
     about = self._judged(job, made)
     self._model = about["model"]
-    eps = job.methods.budget.eps if len(self._plan.steps) > 1 else None
+    eps = float(job.methods.budget.eps) if len(self._plan.steps) > 1 else None
     for floor in _floors.floors(job.settings, results["models"][self._model]):
       is_of_ball = floor.flag in ("min_white_box", "min_transfer")
       self._floors[floor.flag, eps if is_of_ball else None] = floor
@@ -54,7 +54,9 @@ class Gate:
         self._pairs[old.title] = found
     compared = {score.name for score in step.scores}
     self._left_out += [
-      score.name for score in now.under_threats(job.inputs) if score.name not in compared
+      score.name
+      for score in now.under_threats(job.inputs)
+      if score.name not in compared
     ]
 
   def _compare(self, job: Job, baseline: Baseline) -> store.Comparison:
@@ -67,7 +69,9 @@ class Gate:
       if score["verdict"] == "undecided"
     ]
     # The greatest need of each evaluation settles its other scores too.
-    greatest = {(p.earlier, p.name == CASES): (n, p) for n, p in sorted(needs, key=_need)}
+    greatest = {
+      (p.earlier, p.name == CASES): (n, p) for n, p in sorted(needs, key=_need)
+    }
     for needed, pair in greatest.values():
       cap = 0 if pair.name == CLEAN else self._given.get("attack_size", 0)
       self._remedies.append(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,27 +17,12 @@ from twinfuzz_jax import (
   store,
 )
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline.inputs import _class_order, _preprocessing, held_out
+from twinfuzz_jax.pipeline.inputs import _class_order, _fit, _preprocessing, held_out
+from twinfuzz_jax.pipeline.inputs._fit import is_numbered
 from twinfuzz_jax.pipeline.settings import Settings
 
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.05, 1000
 _UNSETTLED = "that does not settle it, so give the true order with --class_names."
-
-
-def is_numbered(class_names: tuple[str, ...]) -> bool:
-  return class_names == tuple(map(str, range(len(class_names))))
-
-
-def _about_other_classes(model: models.Classifier, count: int) -> str:
-  """What to do about data with `count` classes, which is not the model's number."""
-  advice = (
-    "List all the model's classes in order with --class_names"
-    if count < model.num_classes
-    else "Remove the classes that the model does not know from the data"
-  )
-  if model.source_format in ("builtin", "hub"):
-    return f"{advice}, or train it on the data's with `twinfuzz train --fine_tune`."
-  return f"{advice}, or give it a new last layer in its own framework."
 
 
 def _divided(
@@ -77,6 +61,7 @@ class Inputs:
     self.cases_only, self._first_release = cases_only, first_release
     self._outsider, self._rules, self.scores_all = outsider, rules or {}, scores_all
     self._settings = s = settings
+    self._own_rule: store.SplitRule = next(iter(self._rules.values()), "content")
     self.warnings: list[str] = []
     self.stand_ins: dict[int, int] = {}  # For labels, by stored row of the test images.
     self._splits: dict[str, data.Split] = {}
@@ -196,7 +181,7 @@ class Inputs:
   @functools.cached_property
   def split_rule(self) -> store.SplitRule:
     if self._loaded.lone is None or self.scores_all:
-      return next(iter(self._rules.values()), "content")
+      return self._own_rule
     return held_out.rule(self.marks, self._rules)
 
   def divided(
@@ -239,8 +224,7 @@ class Inputs:
     if s.fine_tune or ours or not dataset.guessed_order:
       return None
     # A directory's later commands must see the images that its first one saw.
-    rule = next(iter(self._rules.values()), "content")
-    dataset = _divided(dataset, rule, s.train_size, s.test_size)
+    dataset = _divided(dataset, self._own_rule, s.train_size, s.test_size)
     if not (found := _class_order.compare(model, dataset, s.chunk_size)):
       return None
     if self._first_release and found.best != found.present:
@@ -259,11 +243,11 @@ class Inputs:
   @functools.cached_property
   def outsider(self) -> models.Classifier | None:
     flags = self._outsider
-    return flags and self._extra_model(flags.model, flags)
+    return self._extra_model(flags.model, flags) if flags else None
 
   def _extra_model(self, path: str, flags: Settings) -> models.Classifier:
     """A second trained model, checked against the data."""
-    return self._fit(self._in_own_order(self._open_model(path, flags)))
+    return self._fitted(self._in_own_order(self._open_model(path, flags)))
 
   def _in_own_order(self, model: models.Classifier) -> models.Classifier:
     """Names a second model's classes, if it clearly orders them another way."""
@@ -285,7 +269,7 @@ class Inputs:
     s, shape = self._settings, self.dataset.train.image_shape
     if not self.trains_twins:
       assert self._trained
-      return self._fit(self._trained)
+      return self._fitted(self._trained)
     if not self.labelled:
       raise _errors.InputError(
         f"{s.dataset} has no labels, so no model can be trained on it. Add labels, or "
@@ -329,19 +313,15 @@ class Inputs:
     return twin
 
   def check_preprocessing(self, is_new: bool) -> None:
-    """For each model of which neither flags nor file tell one. `is_new`: --model is."""
-    s, own = self._settings, not self.trains_twins and is_new
-    given = [(self._outsider, self._outsider.model, self.outsider)] if self._outsider else []
-    given += [(s, s.model, self.model), (s, s.vulnerable, self.vulnerable)] if own else []
-    for flags, name, model in given:
-      is_told = flags.mean or flags.std or not model or os.path.isdir(name)
-      if self.labelled and not is_told and _preprocessing.is_unstated(model):
-        _preprocessing.check(model, name, self._most_images, s.chunk_size)
-
-  @property
-  def _most_images(self) -> data.Split:
-    dataset = self.dataset
-    return max(dataset.train, dataset.whole or dataset.train, key=len)
+    """Tries the usual ones on an outsider, and on the others if the run `is_new`."""
+    s, dataset = self._settings, self.dataset
+    given = {flags.model: (flags, self.outsider)} if (flags := self._outsider) else {}
+    if is_new and not self.trains_twins:
+      given |= {s.model: (s, self.model), s.vulnerable or "": (s, self.vulnerable)}
+    images = max(dataset.train, dataset.whole or dataset.train, key=len)
+    for name, (flags, model) in given.items():
+      if model and self.labelled and _preprocessing.is_unstated(model, name, flags):
+        _preprocessing.check(model, name, images, s.chunk_size)
 
   def require_training_images(self) -> None:
     if not self.stored_split("train"):
@@ -366,41 +346,9 @@ class Inputs:
           found[flag] = accuracy
     return found
 
-  def _fit(self, model: models.Classifier) -> models.Classifier:
-    """Checks a trained model against the data, and gives it the data's class names."""
-    shape, names = self.dataset.train.image_shape, self.dataset.class_names
-    if model.input_shape != shape:
-      raise _errors.InputError(
-        f"The model takes images of shape {model.input_shape}, but the data's are "
-        f"{shape}. Pass --image_size={'x'.join(map(str, model.input_shape))} to "
-        "convert them, or --layout if their channels come first."
-      )
-    counts = f"The model has {model.num_classes} classes and the data {len(names)}"
-    if names and len(names) != model.num_classes:
-      if is_numbered(names) and self._counts_from_one(model):
-        raise _errors.InputError(
-          f"The labels run from 1 to {model.num_classes}, and the model's classes from "
-          f"0 to {model.num_classes - 1}. Subtract 1 from every label."
-        )
-      if len(names) > model.num_classes or not is_numbered(names):
-        raise _errors.InputError(
-          f"{counts}, so labels would be out of range or mismatched. "
-          + _about_other_classes(model, len(names))
-        )
-      self.warnings.append(f"{counts}; label k is taken to mean its output k.")
-    own = model.class_names
-    if own != names and set(own) == set(names) and not self._settings.class_names:
-      raise _errors.InputError(
-        f"A model orders its classes as {', '.join(own[:5])}, ... and the labels here "
-        f"are {', '.join(names[:5])}, ... Score it alone, as the --model of a new "
-        "--workdir. Only if it really has the second order, give that as --class_names."
-      )
-    return model if is_numbered(names) else model.replace(class_names=names)
-
-  def _counts_from_one(self, model: models.Classifier) -> bool:
-    dataset = self.dataset
-    labels = np.concatenate([s.require_labels() for s in (dataset.train, dataset.test)])
-    return (labels.min(), labels.max()) == (1, model.num_classes)
+  def _fitted(self, model: models.Classifier) -> models.Classifier:
+    is_ordered = bool(self._settings.class_names)
+    return _fit.fitted(model, self.dataset, is_ordered, self.warnings)
 
   def _with_labels(self, split: data.Split, known: Mapping[int, int]) -> data.Split:
     if split.labels is not None:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 NEAR_CHANCE_SIZE = 32  # Images to attack, if the score would mean nothing anyway.
 _BALLS = ("linf", "l2")
-_SUITES = {"standard": evaluation.standard, "adaptive": evaluation.adaptive}
+_SUITES = {"quick": evaluation.quick, "standard": evaluation.standard}
 OPTIONS = (  # The flags that are fields of `fuzzing.Options`.
   *("num_cases", "max_mutations", "max_seconds", "num_seeds", "correct_only"),
   *("cases_per_seed", "batch_size", "chunk_size", "bfloat16", "seed"),

@@ -3,12 +3,14 @@
 Such a model seldom fails outright. It loses a few points, and every score looks real.
 """
 
+import os
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from twinfuzz_jax import _errors, data, evaluation, models
+from twinfuzz_jax.pipeline.settings import Settings
 
 _MULTIPLY_ADDS = 10**12  # For one look at the images: about ten seconds on a CPU.
 _FEWEST, _MOST, _BLOCK = 32, 1000, 64  # Images.
@@ -24,7 +26,7 @@ class _Usual(NamedTuple):
   def apply(self, split: data.Split) -> data.Split:
     """Outside the model, which would compile anew for each."""
     images = split.take(slice(None))[..., :: -1 if self.is_bgr else 1]
-    pixels = (images - np.float32(self.mean)) / np.float32(self.std)
+    pixels = (images - np.array(self.mean, "f")) / np.array(self.std, "f")
     return data.Split(data.Stored(pixels), np.arange(len(split)), split.labels)
 
 
@@ -46,8 +48,10 @@ _CAFFE = _Usual(
 _BY_CHANNELS = {1: (_MNIST,), 3: (_IMAGENET, _CAFFE)}
 
 
-def is_unstated(model: models.Classifier) -> bool:
-  return not any(model.mean) and set(model.std) == {1}
+def is_unstated(model: models.Classifier, name: str, flags: Settings) -> bool:
+  """Whether neither flags nor file give a preprocessing. A model's folder does."""
+  is_plain = not any(model.mean) and set(model.std) == {1}
+  return is_plain and not (flags.mean or flags.std or os.path.isdir(name))
 
 
 def _is_beyond_chance(gained: int, lost: int) -> bool:

@@ -10,5 +10,10 @@ from twinfuzz_jax.pipeline.stages._scan import add_scan
 from twinfuzz_jax.pipeline.stages._scored_images import scan_order
 from twinfuzz_jax.pipeline.stages._scores import Scored
 from twinfuzz_jax.pipeline.stages._scoring import TERMS, add_scoring
-from twinfuzz_jax.pipeline.stages._summary import pictures_file, positions, sources, unpack
+from twinfuzz_jax.pipeline.stages._summary import (
+  pictures_file,
+  positions,
+  sources,
+  unpack,
+)
 from twinfuzz_jax.pipeline.stages._training import EXAMPLES, add_twins

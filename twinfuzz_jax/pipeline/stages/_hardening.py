@@ -1,6 +1,7 @@
 """The stage that hardens a model."""
 
 import functools
+from typing import Any
 
 from twinfuzz_jax import repair, store
 from twinfuzz_jax.pipeline.engine import HARDENED, Job, Key
@@ -10,6 +11,7 @@ _FLAGS = (
   *("vulnerable", "eps", "norm", "threats", "augment", "optimizer"),
   *("hardener", "hardener_args", "harden_epochs", "harden_learning_rate"),
 )
+_EARLIER_RAMP = 0.1
 
 
 def _earlier_key(job: Job) -> Key:
@@ -33,8 +35,12 @@ def _begun_by_first_release(job: Job) -> bool:
   return "check_size" not in key if key else job.left_by_first_release(HARDENED)
 
 
+def _as_stored(gains: dict[str, Any]) -> Any:
+  return gains | {name: gains[name]._asdict() for name in ("clean", "white_box")}
+
+
 def _harden(
-  job: Job, start: str, check_size: int, clean_floor: float
+  job: Job, start: str, check_size: int, clean_floor: float, ramp: float | None
 ) -> store.SavedModel:
   methods, split = job.methods, job.inputs.split
   made = repair.harden(
@@ -42,7 +48,7 @@ def _harden(
     split("train"),
     split("validation"),
     methods.threat,
-    methods.hardener,
+    methods.hardener if ramp is None else repair.with_ramp(methods.hardener, ramp),
     methods.hardening_recipe,
     attack_size=check_size,
     min_clean=clean_floor,
@@ -56,6 +62,7 @@ def _harden(
     "hardener": methods.hardener_name,
     "threat": methods.threat_name,
     "checks": [check._asdict() for check in made.checks],  # type: ignore[misc]
+    "gains": made.gains and _as_stored(made.gains._asdict()),
     "chosen": made.chosen,
     "collapsed": made.collapsed,
     "vanished": vanished,
@@ -72,6 +79,15 @@ def add_hardening(job: Job) -> None:
   key = job.keys.of(*_FLAGS, train_batch_size=recipe.batch_size, start=start)
   key |= {} if is_old else {"check_size": size}  # Another key would lose checkpoints.
   key |= {"clean_floor": floor} if floor else {}
-  run = functools.partial(_harden, start=start, check_size=size, clean_floor=floor or 0)
+  # What an earlier release began goes on with its ramp, of which its key says nothing.
+  is_earlier = is_old or (_earlier_key(job) and "ramp" not in _earlier_key(job))
+  key |= {} if is_earlier else {"ramp": "by schedule"}
+  run = functools.partial(
+    _harden,
+    start=start,
+    check_size=size,
+    clean_floor=floor or 0,
+    ramp=_EARLIER_RAMP if is_earlier else None,
+  )
   # --learning_rate acts only as the default of --harden_learning_rate.
   _training.add_model(job, HARDENED, key, run, [start], covered=["learning_rate"])

@@ -43,7 +43,7 @@ def _check_fifth(job: Job) -> None:
 
 
 def split_name(job: Job, whole_if_unseen: bool = True) -> str:
-  """A lone split is scored whole only by models that never learnt from a part of one."""
+  """A lone split is scored whole only by models that were not trained on one."""
   inputs = job.inputs
   marks = [mark for each in inputs.marks.values() for mark in each]
   _check_unseen(job, marks)
@@ -57,7 +57,7 @@ def split_name(job: Job, whole_if_unseen: bool = True) -> str:
       if marks:
         inputs.warnings.append(
           "The model was trained here on other data, so all of this set is scored. If "
-          "it is that data with images added, removed or resized, the scores flatter it."
+          "it has images of that data, the scores flatter it."
         )
       return "whole"
     log.info(

@@ -20,7 +20,11 @@ from twinfuzz_jax.pipeline.stages._scores import Scored
 
 # A scoring stage's name stands for these, so other values make another evaluation.
 OF_THE_SUITE = ("suite", "attacks", "attack_args")
-TERMS = ("threats", "level", "attack_args")  # An evaluation's results do not spell these out.
+TERMS = (
+  "threats",
+  "level",
+  "attack_args",
+)  # An evaluation's results do not spell these out.
 
 
 def _suite_names(job: Job) -> tuple[str, str]:
