@@ -67,7 +67,7 @@ def plan(
 
 
 def is_basic(resize: Resize) -> bool:
-  """Whether releases up to 0.2 could resize in this way."""
+  """Whether model folders of versions 1 and 2 can hold this."""
   return (
     (resize.mode == "crop" or resize.crop_fraction == 1)
     and resize.interpolation in ("bilinear", "bicubic")

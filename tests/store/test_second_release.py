@@ -1,11 +1,14 @@
 """What commit 7cbebda stored opens, continues, and keeps its own held-out fifth."""
 
 import pathlib
+import shutil
 import tarfile
 
 import numpy as np
 import pytest
 from commands import results, snapshot, twinfuzz
+
+from twinfuzz_jax import data
 
 ARCHIVE = pathlib.Path(__file__).parents[1] / "second_release/workdirs.tar.xz"
 OWN = ("--model=plain", "--dataset=photos")
@@ -46,3 +49,45 @@ def test_stopped_hardening_goes_on_as_it_began():
   )
   for name in theirs:  # Another processor rounds differently.
     assert np.isclose(ours[name], theirs[name], atol=0.02).mean() > 0.9, name
+
+
+def its_fifth():
+  """The names of the pictures that 7cbebda held out."""
+  fifth = data.load("photos").whole.hold_out(0.2)[1]
+  return {fifth.stored.names[row] for row in fifth.indices}
+
+
+def test_its_model_is_scored_on_its_own_fifth_wherever_it_is_used():
+  shutil.copytree("mended/models/hardened", "elsewhere")
+  flags = ("--model=elsewhere", "--dataset=photos", "--attacks=none", "--workdir=new")
+  twinfuzz("evaluate", *flags)
+  then, now = (results(name)["models"]["model"] for name in ("scored", "new"))
+  assert now["sizes"]["clean"] == then["sizes"]["clean"] == len(its_fifth())
+  assert now["per_class"] == then["per_class"]
+
+
+def test_a_fifth_that_cannot_be_rebuilt_stops_the_score():
+  shutil.copy(next(pathlib.Path("photos/a").iterdir()), "photos/a/copy.png")
+  flags = ("evaluate", "--model=mended/models/hardened", "--attacks=none")
+  assert "cannot be rebuilt" in twinfuzz(*flags, "--dataset=photos", code=2).err
+  twinfuzz(*flags, "--test_dataset=photos")
+
+
+@pytest.mark.parametrize(
+  ("baseline", "compared"),
+  [("scan", ["clean", "contrast", "pixelate"]), ("scored", ["clean", "linf"])],
+)
+def test_its_scores_serve_as_a_baseline(baseline, compared):
+  flags = ("--model=mended/models/hardened", "--dataset=photos", "--max_drop=0.3")
+  twinfuzz("evaluate", *flags, f"--baseline={baseline}", "--workdir=new")
+  scores = results("new")["baseline"]["scores"]
+  assert [each["score"] for each in scores] == compared
+  assert {each["images"] for each in scores} == {len(its_fifth())}
+  assert {name for each in scores for name in each["newly_wrong"]} <= its_fifth()
+
+
+def test_models_with_different_fifths_are_not_compared():
+  brief = ("--threats=contrast", "--harden_epochs=1")
+  twinfuzz("harden", *OWN, *brief, "--workdir=today")
+  flags = ("evaluate", "--model=today/models/hardened", "--dataset=photos")
+  assert "training images of" in twinfuzz(*flags, "--baseline=scored", code=2).err

@@ -225,8 +225,8 @@ def load(
   Args:
     name: A folder of pictures (flat, with a label table, `class`, `train/class` or
       `domain/class`); a folder of IDX files, CIFAR's binary batches or SVHN's
-      `.mat` files; an `.npz` file; a TFDS name or prepared folder; or "sample"
-      for the bundled part of Fashion-MNIST.
+      `.mat` files; an `.npz` file; Parquet shards; a TFDS name or prepared folder;
+      or "sample" for the bundled part of Fashion-MNIST.
     test: Another data set, whose test split (or only split) replaces this one's.
     train_size: Use only the first so many training images; see `Split.first`.
     test_size: Likewise for the test split.
@@ -241,9 +241,9 @@ def load(
     model_classes: A trained model's class names. If they cover the data set's,
       labels follow the model. Otherwise folders are in natural order.
     test_domain: The domain of a `domain/class` tree that is the test split.
-    labels: A CSV or TSV table with a picture's file name and its class in each row,
-      or "none" to ignore every table. By default, a table beside the pictures is
-      used if there is no doubt about which.
+    labels: A table (CSV, TSV, JSON lines or Parquet) with a picture's file name and
+      its class in each row, or "none" to ignore every table. By default, a table
+      beside the pictures is used if there is no doubt about which.
     on_demand: Decode only the pictures that the two sizes keep, and any others when
       they are used. `Split.source` is then a hash of their files, not their pixels.
 

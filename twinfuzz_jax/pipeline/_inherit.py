@@ -140,7 +140,6 @@ def resolve(
     effective = {"threats": ["camera", *ball]} | defaults | effective
   if isinstance(floors := effective.get("min_threats"), dict):
     effective.setdefault("threats", list(floors))
-  effective.setdefault("suite", "adaptive")
   typed = given if source is workdir else effective | extra_model
   only_ranks = {*source.stages, *workdir.stages} <= {"ranking"}
   if ranking and only_ranks and _needs_no_data(Settings(effective)):

@@ -12,9 +12,8 @@ EPOCHS, BATCH_SIZE = 35, 128
 _CATALOGUE_WORK = 5e12  # The multiply-adds of one pass over every epoch's images.
 _CATALOGUE_RATE = 1.5e-3
 _RAMP_STEPS = 400
-_FULL_RATE_STEPS = (
-  320  # In fewer, a pretrained model cannot recover from the full rate.
-)
+# In fewer, a pretrained model cannot recover from the full rate.
+_FULL_RATE_STEPS = 320
 
 
 def default_epochs(

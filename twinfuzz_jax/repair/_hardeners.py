@@ -175,6 +175,7 @@ def augment(
   return Hardener(
     _sampling.at_random(at_limit),
     restart=0.0,
+    ramp=0.1,  # Unlike an attack, random changes do not leave a model guessing.
     overshoot=_overshoot(budget) if overshoot is None else overshoot,
     name="augment",
     within_ball=corpus(balls[0]) if balls else None,

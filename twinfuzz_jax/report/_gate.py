@@ -102,11 +102,10 @@ def _floor(floor: store.JudgedFloor, model: str) -> str:
   score = evaluation.Accuracy(floor["correct"], floor["images"])
   where = "" if floor["eps"] is None else f"At eps {floor['eps']:g}: "
   doubt = f" Its 95% interval reaches down to {score.interval[0]:.3f}."
+  doubt = doubt if floor["verdict"] == "undecided" else ""
   return (
     f"{where}{_WORDS[floor['verdict']]} {floor['flag']}: `{model}` scores "
-    f"{score.value:.4f}, {score.correct:,} of {score.size:,} images."
-    + doubt
-    * (floor["verdict"] == "undecided")
+    f"{score.value:.4f}, {score.correct:,} of {score.size:,} images.{doubt}"
   )
 
 

@@ -104,9 +104,8 @@ class Scoring:
       return self.clean(inputs).rows
     if "rows" in result:
       return np.array(result["rows"], int)
-    size = next(iter(result["white_box"].values()))[
-      "size"
-    ]  # Release 0.1 took the first.
+    # Release 0.1 took the first images.
+    size = next(iter(result["white_box"].values()))["size"]
     return getattr(self.dataset(inputs), self.about["split"]).first(size).indices
 
   def under_threats(self, inputs: Inputs, *, as_scanned: bool = False) -> list[Score]:

@@ -88,9 +88,8 @@ def _flags(earlier: Scoring, names: list[str], given: Given, inputs: Inputs) -> 
   flags |= given
   is_plain_ball = not typed and set(names) <= set(BALLS)
   flags["threats"] = None if is_plain_ball else [typed.get(n, n) for n in names]
-  if not (
-    is_plain_ball or set(names) & set(BALLS)
-  ):  # The directory keeps its own ball.
+  if not (is_plain_ball or set(names) & set(BALLS)):
+    # The directory keeps its own ball.
     flags = {n: v for n, v in flags.items() if n not in ("eps", "norm") or n in given}
   return flags
 
@@ -176,9 +175,8 @@ def steps_against(baseline: Baseline, given: Given, inputs: Inputs) -> Steps:
         scores.append(score)
     names = [score.name for score in scores if len(score.rows)] + more
     if is_last and has_floors:
-      names = [*_by_name(given.get("threats"), inputs)] or [
-        s.name for s in every
-      ] + more
+      named = [*_by_name(given.get("threats"), inputs)]
+      names = named or [s.name for s in every] + more
     if names or (is_last and has_floors):
       flags = _flags(earlier, names, given, inputs)
     elif scores or (is_last and not found.steps):

@@ -65,9 +65,9 @@ class Settings(Values):
     "In a domain/class tree, the domain to score on.", follows=("dataset",),
     in_key=InKey.SHAPING)
   labels = Flag[str | None](None, v.path_or_none, _ALL,
-    "A CSV or TSV table with each picture's file name and class, or none to ignore "
-    "tables. Default: the one beside the pictures.", follows=("dataset",),
-    in_key=InKey.SHAPING, omit_unset=True)
+    "A table (CSV, TSV, JSON lines or Parquet) with each picture's file name and "
+    "class, or none to ignore tables. Default: the one beside the pictures.",
+    follows=("dataset",), in_key=InKey.SHAPING, omit_unset=True)
   class_names = Flag[list[str] | None](None, v.class_names, _ALL,
     'The classes in the order of the model\'s outputs, such as cat,"dog, small"; or a '
     "file with a name on each line.", follows=("dataset",), in_key=InKey.SHAPING)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from twinfuzz_jax import _errors, _files, repair, selection, store
+from twinfuzz_jax import _errors, _files, evaluation, repair, selection, store, threats
 from twinfuzz_jax.pipeline.engine import (
   CONTROL,
   RETRAINED,
@@ -59,6 +59,22 @@ def _retrain(job: Job, number: int, latest: str) -> store.SavedModel:
   return _retraining.retrain(job, f"round{number}", latest, chosen)
 
 
+def _hash_of(job: Job, suite: evaluation.Suite) -> dict[str, str]:
+  return hashed(
+    [job.fingerprints.attacks(a) for a in (suite.transfer, suite.white_box)]
+  )
+
+
+def _suite(job: Job) -> evaluation.Suite:
+  """Rounds that began under `quick` go on under it, unless a flag names attacks."""
+  s, threat, first = job.settings, job.methods.threat, job.finished.get("check0")
+  if first and threats.is_ball(threat) and not (s.suite or s.attacks):
+    quick = evaluation.quick()
+    if first.key.get("suite") == _hash_of(job, quick):
+      return quick
+  return job.methods.suite(threat)
+
+
 def _validate(job: Job, name: str, source: str) -> dict[str, float]:
   s, methods = job.settings, job.methods
   return repair.validate(
@@ -66,7 +82,7 @@ def _validate(job: Job, name: str, source: str) -> dict[str, float]:
     job.model(source),
     job.inputs.split("validation"),
     methods.threat,
-    suite=methods.suite(methods.threat),
+    suite=_suite(job),
     attack_size=methods.attack_size,
     seed=s.seed,
     chunk_size=s.chunk_size,
@@ -113,9 +129,8 @@ def add_rounds(job: Job) -> None:
   start, tuning = _retraining.prepare(job)
   _check(job)
   source = VULNERABLE if job.has(VULNERABLE) else job.subject
-  selecting, suite = tuning | _selection.key(job), job.methods.suite(job.methods.threat)
-  attacks = [job.fingerprints.attacks(a) for a in (suite.transfer, suite.white_box)]
-  scoring = job.keys.of("eps", "norm", "threats", "attack_size", suite=hashed(attacks))
+  selecting, suite = tuning | _selection.key(job), _hash_of(job, _suite(job))
+  scoring = job.keys.of("eps", "norm", "threats", "attack_size", suite=suite)
 
   def add_check(number: int, model: str, title: str) -> None:
     run = functools.partial(_validate, name=model, source=source)

@@ -20,11 +20,8 @@ from twinfuzz_jax.pipeline.stages._scores import Scored
 
 # A scoring stage's name stands for these, so other values make another evaluation.
 OF_THE_SUITE = ("suite", "attacks", "attack_args")
-TERMS = (
-  "threats",
-  "level",
-  "attack_args",
-)  # An evaluation's results do not spell these out.
+# An evaluation's results do not spell these out.
+TERMS = ("threats", "level", "attack_args")
 
 
 def _suite_names(job: Job) -> tuple[str, str]:
@@ -32,7 +29,8 @@ def _suite_names(job: Job) -> tuple[str, str]:
   s, methods = job.settings, job.methods
   for threat in methods.threats_by_name.values():
     methods.suite(threat)  # It refuses attacks that cannot work under the threat.
-  shown = named = str(s.suite) if threats.is_ball(methods.leading_threat) else "search"
+  is_ball = threats.is_ball(methods.leading_threat)
+  shown = named = (s.suite or "adaptive") if is_ball else "search"
   if methods.is_clean_only:
     return "none", "none"
   if s.attacks:
