@@ -213,7 +213,7 @@ class _Keras:
 
 def load(path: str | pathlib.Path, input_shape: Shape | None) -> _classifier.Classifier:
   """Opens a `.keras` file, or an `.h5` file of Keras 2 or 3."""
-  model, h5 = _keras_files.read(pathlib.Path(path))
+  model, h5 = _keras_files.read(pathlib.Path(path), input_shape)
   source = _Keras(model, input_shape, h5, {"file": "model.h5" if h5 else "model.keras"})
   return _traced.classifier(source, source.shape)
 
