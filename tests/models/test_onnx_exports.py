@@ -317,3 +317,10 @@ def test_a_folder_opens_though_its_file_is_now_refused(tmp_path):
   path = export(tmp_path, lambda g, z: [z, g.ArgMin(z, axis=1)], **{RANGE: "Other"})
   path.replace(folder / "model.onnx")
   assert_close(models.load(folder)(X), LOGITS)
+
+
+def test_a_folder_that_took_a_confidence_for_a_logit_is_refused(tmp_path):
+  path = export(tmp_path, lambda g, z: g.ReduceMax(g.Softmax(z), axes=[1]))
+  models.save(models.load(path).replace(class_names=("0", "1")), tmp_path / "out")
+  with pytest.raises(_errors.InputError, match=r"scores 3 classes, but .* names 2"):
+    models.load(tmp_path / "out")

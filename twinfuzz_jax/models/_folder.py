@@ -16,9 +16,9 @@ import numpy as np
 from twinfuzz_jax import _errors, _files, _resize
 from twinfuzz_jax.models import _classifier, _fingerprint, _formats, _mark
 
-# Version 2 adds `channel_order`. Version 3 adds ways to resize, and applies the
-# `crop_fraction` under "stretch" too. A model is written in the lowest version that
-# holds it, so an earlier release refuses just those that it would feed wrong pixels.
+# A model is written in the lowest version that holds it, so that an earlier release
+# refuses just those that it would feed wrong pixels. BGR needs version 2, and a way to
+# resize that is not `_resize.is_basic` needs version 3.
 FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 _REMEDY = "Restore the folder from a copy, or train the model again."
@@ -154,7 +154,7 @@ def _network(
 
 def _stored_resize(description: Mapping[str, Any], to_crop: bool) -> _resize.Resize:
   resize = _resize.Resize(**description["resize"])
-  # Before version 3, the fraction counted only when pictures were cropped.
+  # In versions 1 and 2, the fraction counts only when pictures are cropped.
   if description["format_version"] < 3 and resize.mode == "stretch" and not to_crop:
     return dataclasses.replace(resize, crop_fraction=1.0)
   return resize
@@ -182,12 +182,19 @@ def load(
       },
     )
     image = jax.ShapeDtypeStruct((1, *classifier.input_shape), jnp.float32)
-    jax.eval_shape(type(classifier).__call__, classifier, image)
+    logits = jax.eval_shape(type(classifier).__call__, classifier, image)
   except (AssertionError, KeyError, TypeError) as error:
     raise _errors.InputError(
       f"In {folder}, {DESCRIPTION} and weights.npz do not describe one model "
       f"({error!r}). {_REMEDY}"
     ) from error
+  if logits.shape[-1] != classifier.num_classes:
+    raise _errors.InputError(
+      f"The network in {folder} scores {logits.shape[-1]} classes, but {DESCRIPTION} "
+      f"names {classifier.num_classes}. Unless that was edited, the release that wrote "
+      "it took another of the network's values for its logits, so do not rely on its "
+      "results. Start again from the original model file, in a new work directory."
+    )
   return classifier
 
 
