@@ -14,7 +14,7 @@ OPERATORS: dict[str, Callable[..., Any]] = (
 )
 # What an operator raises for arguments or shapes that it cannot take.
 FAILURES = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
-_SQUASHING = {"softmax", "_softmax", "log_softmax", "_log_softmax", "sigmoid"}
+SQUASHING = {"softmax", "_softmax", "log_softmax", "_log_softmax", "sigmoid"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,7 @@ def before_activation(nodes: Sequence[Node], output: str) -> str:
   makers = {name: node for node in nodes for name in node.outputs}
   logits = output
   while node := makers.pop(output, None):
-    if node.op in _SQUASHING:
+    if node.op in SQUASHING:
       logits = node.first.name
     elif node.op not in ("log", "exp", *_ops.COPIES, *_ops.RESHAPES):
       break

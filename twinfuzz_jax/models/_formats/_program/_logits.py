@@ -19,8 +19,9 @@ from twinfuzz_jax.models._formats._program import _batch, _graph, _layers, _ops
 from twinfuzz_jax.models._formats._program._graph import Graph, Node, Ref
 
 # Steps after which values may no longer be logits.
-_SUSPECT = {"softmax", "log_softmax", "sigmoid", "exp", "amax", "sign"}
+_SUSPECT = {*_graph.SQUASHING, "exp", "amax", "max", "sign"}
 _SUSPECT |= {"eq", "ge", "gt", "le", "lt"}
+_SOFTMAX = ("softmax", "_softmax")
 _SELECTING = {"slice", "select", "index_select", "unsqueeze"}
 _SELECTING |= {*_ops.COPIES, *_ops.RESHAPES, *_ops.TRANSPOSES}
 _TRIALS = 16
@@ -61,16 +62,20 @@ def _cuts(graph: Graph) -> Iterator[tuple[str, list[Node]]]:
 
 
 def _tail(
-  graph: Graph, start: str, shape: tuple[int, ...], tensors: Mapping[str, Any]
+  graph: Graph, start: str, traced: Mapping[str, Any], tensors: Mapping[str, Any]
 ) -> Tail:
-  later = [node for node in graph.nodes if start not in node.outputs]
+  # A step may ask for the size of an earlier value, as `view(x.size(0), -1)` does.
+  sizes = {name: size for name, size in traced.items() if isinstance(size, int)}
+  later = [n for n in graph.nodes if {start, *sizes}.isdisjoint(n.outputs)]
   nodes, needed = _graph.leading_to(graph.logits, later)
   arrays = {name: tensors[key] for name, key in graph.weights.items()}
   arrays = {k: a for k, a in (arrays | dict(graph.constants)).items() if k in needed}
 
   def run(row: jax.Array) -> jax.Array:
-    values = {k: jnp.asarray(a, _ops.working_dtype(a.dtype)) for k, a in arrays.items()}
-    values[start] = row.reshape(shape)
+    values: dict[str, Any] = {
+      k: jnp.asarray(a, _ops.working_dtype(a.dtype)) for k, a in arrays.items()
+    }
+    values.update({**sizes, start: row.reshape(traced[start].shape)})
     for node in nodes:
       node.run(values)
     return _ops.plain(values[graph.logits]).ravel().astype(jnp.float32)
@@ -135,7 +140,9 @@ def find(
   if plain.logits != graph.logits or not any(_cuts(graph)):
     return plain
   specs = {
-    value: jax.ShapeDtypeStruct(tensors[key].shape, jnp.float32)
+    value: jax.ShapeDtypeStruct(
+      tensors[key].shape, _ops.working_dtype(tensors[key].dtype)
+    )
     for value, key in graph.weights.items()
   }
   single, values = _batch.for_one_image(graph, specs, shape, name)
@@ -145,13 +152,13 @@ def find(
     sizes = values[start].shape
     if (count := math.prod(sizes)) != max(sizes, default=1):
       break  # A map of features, not a score for each class.
-    tail, winners = _tail(single, start, sizes, tensors), _winners(count)
+    tail, winners = _tail(single, start, values, tensors), _winners(count)
     # Logits grow without bound, and probabilities do not.
     if not (width == 1 < count or _same(tail(20 * winners), tail(40 * winners))):
       continue
     unclear = unclear or steps[0].op
     # One value of a softmax is no logit, since it depends on those of the others.
-    skippable = steps[0].op == "sigmoid" or (steps[0].op == "softmax" and width > 1)
+    skippable = steps[0].op == "sigmoid" or (steps[0].op in _SOFTMAX and width > 1)
     if count == 1 and width <= 2 and (sign := _sign(tail)):
       negated = Node("neg", {"self": Ref(start)}, (f"-{start}",))
       found = _ending_at(graph, start if sign > 0 else negated.outputs[0], negated)

@@ -60,8 +60,8 @@ class _Model:
     tensors = {name: self.arrays[name] for name in graph.weights}
     plain = _logits.without_activation(graph)
     graph = plain if as_it_is else _logits.find(graph, tensors, shape, path)
-    # Release 0.2 took other values for these logits, or hid the gradient of clipped
-    # pixels. Another fingerprint keeps its scores of such a file from being reused.
+    # A work directory may hold scores from the output itself, or from attacks that had
+    # no gradient at clipped pixels. Another fingerprint keeps them from being reused.
     misread = (
       graph.logits != plain.logits
       or output not in _scores.float_outputs(self.proto.graph)
@@ -103,7 +103,7 @@ def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Network:
     output = model.scores().name
     return model.classifier(model.input(output, shape), output).network
   except _logits.UnclearError:
-    # Release 0.2 took a file's one float output for its scores, whatever that was.
+    # A stored model was trained on its one float output as it is.
     output, *others = _scores.float_outputs(model.proto.graph) or [""]
     if others or not output:
       raise

@@ -73,6 +73,7 @@ class Archive:
   lengths: Mapping[str, int]  # Of those that do.
   entries: Mapping[str, Entry]  # By the tensor's name in the module.
   tensors: Mapping[Entry, np.ndarray]
+  reading: str = ""  # For the digest: the logits, if they had to be searched for.
 
   @property
   def program(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Archive:
 
   def digest(self) -> str:
     parts = [*self.texts.values(), *(t.tobytes() for t in self.tensors.values())]
-    return hashlib.sha256(b"".join(parts)).hexdigest()
+    return hashlib.sha256(b"".join([*parts, self.reading.encode()])).hexdigest()
 
   def write(self, folder: pathlib.Path, given: Mapping[str, np.ndarray]) -> None:
     """Writes `model.pt2` and `state_dict.safetensors`, with the given tensors."""

@@ -1,4 +1,4 @@
-"""Parses an exported program into the operators that compute its logits."""
+"""Parses an exported program into the operators that compute its output."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -38,8 +38,7 @@ def parse(archive: _archive.Archive, name: object) -> Graph:
       "module whose forward takes the images and returns only the logits."
     )
   _check_views(nodes, outputs[0], name)
-  logits = _graph.before_activation(nodes, outputs[0])
-  kept, needed = _graph.leading_to(logits, nodes)
+  kept, needed = _graph.leading_to(outputs[0], nodes)
   if unsupported := sorted({node.op for node in kept} - _graph.OPERATORS.keys()):
     raise NeedsDecomposingError(
       f"{name} uses operators that are not supported: {', '.join(unsupported)}. Save "
@@ -56,7 +55,7 @@ def parse(archive: _archive.Archive, name: object) -> Graph:
       if kind == "parameter":
         trainable.add(key)
   example = _example(body["tensor_values"][inputs[0]], name)
-  return Graph(kept, inputs[0], logits, weights, frozenset(trainable), *example)
+  return Graph(kept, inputs[0], outputs[0], weights, frozenset(trainable), *example)
 
 
 def _example(

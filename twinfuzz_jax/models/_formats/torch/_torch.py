@@ -1,6 +1,7 @@
 """PyTorch models, exported by `torch.export` and run as pure JAX functions."""
 
 import contextlib
+import dataclasses
 import functools
 import pathlib
 import zipfile
@@ -9,7 +10,7 @@ from typing import IO, Any
 
 from twinfuzz_jax import _errors
 from twinfuzz_jax.models._classifier import Classifier, Network
-from twinfuzz_jax.models._formats._program import _network
+from twinfuzz_jax.models._formats._program import _logits, _network
 from twinfuzz_jax.models._formats.torch import _advice, _archive, _export, _parse
 
 _REMEDY = "Copy it again, or export the model again."
@@ -32,7 +33,11 @@ def load(
 
 def restore(folder: pathlib.Path, source: Mapping[str, Any]) -> Network:
   """The network that `Archive.write` wrote."""
-  return load(folder / "model.pt2", source["input_shape"]).network
+  path, shape = folder / "model.pt2", source["input_shape"]
+  try:
+    return _open(path, path, shape).network
+  except _logits.UnclearError:  # A stored model was trained on its output as it is.
+    return _open(path, path, shape, as_it_is=True).network
 
 
 def from_module(module: Any, input_shape: Sequence[int]) -> Classifier:
@@ -62,8 +67,13 @@ def _decoding(name: Any) -> Iterator[None]:
 
 
 def _open(
-  file: pathlib.Path | IO[bytes], name: object, hint: Sequence[int] | None
+  file: pathlib.Path | IO[bytes],
+  name: object,
+  hint: Sequence[int] | None,
+  *,
+  as_it_is: bool = False,
 ) -> Classifier:
+  """With `as_it_is`, only a plain softmax or sigmoid is taken off the output."""
   with _decoding(name):
     archive = _archive.read(file, name)
     graph = _parse.parse(archive, name)
@@ -74,6 +84,11 @@ def _open(
     tensors = {
       key: archive.tensors[archive.entries[key]] for key in graph.weights.values()
     }
+    plain = _logits.without_activation(graph)
+    graph = plain if as_it_is else _logits.find(graph, tensors, shape, name)
+    # Another fingerprint keeps stored scores of the output itself from being reused.
+    reading = "" if graph.logits == plain.logits else graph.logits
+    rest = dataclasses.replace(archive.without(tensors), reading=reading)
     return _network.classifier(
-      graph, tensors, shape, format="torch", file=archive.without(tensors), name=name
+      graph, tensors, shape, format="torch", file=rest, name=name
     )
