@@ -6,5 +6,5 @@ public; modules whose names start with an underscore are not.
 
 from twinfuzz_jax._errors import InputError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "__version__"]

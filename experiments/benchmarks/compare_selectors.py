@@ -52,7 +52,7 @@ def main(workdir: pathlib.Path) -> None:
 
   def scores_after(chosen: data.Split | None) -> dict:
     model = repair.retrain(strong, splits, chosen, training.Recipe(epochs=2))
-    s = evaluation.evaluate(model, test, BUDGET, transfer_set=frozen)
+    s = evaluation.evaluate(model, test, BUDGET, suite=suite, transfer_set=frozen)
     return {
       "clean": s.clean.value,
       "bim": s.transfer["bim"].value,

@@ -56,7 +56,8 @@ def measure(folder: pathlib.Path, name: str, epochs: int) -> dict:
   workdir = folder / f"{name}-{epochs}"
   flags = (f"--hardener={name}", f"--harden_epochs={epochs}")
   twinfuzz("harden", f"--from={folder}/twins", f"--workdir={workdir}", *flags)
-  twinfuzz("evaluate", f"--workdir={workdir}", f"--model={workdir}/models/hardened")
+  model = f"--model={workdir}/models/hardened"
+  twinfuzz("evaluate", f"--workdir={workdir}", model, "--suite=standard")
   scores = store.read(workdir).results["models"]["model"]
   white_box = scores["white_box"]["worst_case"]
   return {"epochs": epochs, "clean": scores["clean"], "white_box": white_box}

@@ -52,6 +52,11 @@ def tasks() -> Iterator[Task]:
   ours = training.train(ours, digits[0], training.Recipe(epochs=1))
   yield Task("LeNet-5, 0.3", ours, *digits, wide, 1, (0.1,))
   yield Task("LeNet-5, 0.1", ours, *parts(mnist, 2500), kernels.Budget(0.1), 35, (0.1,))
+  sample = data.load("sample")
+  clothes = parts(sample, 9000, 1000)
+  ours = models.create("lenet5", sample.train.image_shape, sample.class_names)
+  ours = training.train(ours, clothes[0], training.Recipe(epochs=4))
+  yield Task("LeNet-5, clothing, 0.1", ours, *clothes, kernels.Budget(0.1), 20)
   resnet = models.load("data/models/mlperf_resnet_cifar10.h5", std=[1 / 255])
   small = parts(data.load("data/cifar10.npz"), 5000)
   yield Task("MLPerf ResNet, 2/255", resnet, *small, kernels.Budget(2 / 255), 3)
@@ -95,7 +100,7 @@ def main() -> None:
     rows = found[task.name] = {"before": mean_of([scores(task.model, task)])}
     for optimizer in ("adam", "muon"):
       for ramp in (None, *task.other_ramps):
-        name = f"{optimizer}, ramp {ramp or 'by schedule'}"
+        name = f"{optimizer}, ramp {ramp}" if ramp else optimizer
         rows[name] = mean_of([trial(task, optimizer, ramp, seed) for seed in SEEDS])
     print(task.name, rows, flush=True)
     (RESULTS / "hardening_defaults.json").write_text(json.dumps(found, indent=1) + "\n")

@@ -198,11 +198,13 @@ def measure(name: str, task: Task) -> Iterator[Run]:
     if not frozen:
       clean = np.mean(evaluation.predict(model, test) == test.labels)
       return keep.row(config, label, {_runs.CLEAN: clean} | counts, {})
-    values = keep.values(evaluation.evaluate(model, *on, transfer_set=frozen))
+    values = keep.values(
+      evaluation.evaluate(model, *on, suite=evaluation.quick(), transfer_set=frozen)
+    )
     values["Under camera"] = camera_hardeners.score(model, test.first(1000))["mean"]
     return keep.row(config, label, values | counts, {})
 
-  hardener = repair.corpus(task.budget)
+  hardener = repair.corpus(task.budget, ramp=0.1)
 
   def harden(split: data.Split, epochs: int) -> models.Classifier:
     recipe = dataclasses.replace(task.hardening, epochs=epochs)

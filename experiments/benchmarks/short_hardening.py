@@ -22,7 +22,9 @@ LENGTHS = ((1500, 2), (5000, 3), (19000, 3))  # Images and epochs.
 
 
 def scores(model: models.Classifier, test: data.Split, ball: kernels.Budget) -> dict:
-  found = evaluation.evaluate(model, test[:1000], ball, attack_size=200)
+  found = evaluation.evaluate(
+    model, test[:1000], ball, suite=evaluation.quick(), attack_size=200
+  )
   return {"clean": found.clean.value, "white_box": found.white_box.value}
 
 

@@ -48,9 +48,11 @@ def main() -> None:
         epochs=epochs, learning_rate=rate, batch_size=128, seed=seed
       )
       model = repair.harden(
-        start, train, train[:0], BUDGET, hardener, recipe
+        start, train, train[:0], BUDGET, repair.with_ramp(hardener, 0.1), recipe
       ).classifier
-      scores = evaluation.evaluate(model, validation, BUDGET, attack_size=2000)
+      scores = evaluation.evaluate(
+        model, validation, BUDGET, suite=evaluation.quick(), attack_size=2000
+      )
       found[key] = {"clean": scores.clean.value, "white_box": scores.white_box.value}
       KEPT.write_text(json.dumps(found, indent=1) + "\n")
     print(key, found[key], flush=True)

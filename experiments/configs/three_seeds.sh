@@ -8,6 +8,6 @@ shift 2
 for seed in ${*:-0 1 2}; do
   workdir="runs/$name-$seed"
   twinfuzz "$command" --flagfile="experiments/configs/$name.cfg" --seed="$seed" --workdir="$workdir"
-  twinfuzz evaluate --workdir="$workdir" --model="$workdir/models/hardened"
+  twinfuzz evaluate --suite=standard --workdir="$workdir" --model="$workdir/models/hardened"
   python -m experiments.keep "$workdir"
 done

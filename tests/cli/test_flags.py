@@ -82,7 +82,7 @@ def test_a_mistake_gets_one_message_before_anything_is_written(
 ):
   monkeypatch.chdir(tmp_path)
   np.savez("bright.npz", x_train=np.full((9, 28, 28), 200.0), y_train=np.arange(9))
-  np.savez("bare.npz", x_train=np.zeros((9, 28, 28)))
+  np.savez("bare.npz", x_train=np.random.default_rng(0).random((9, 28, 28)))
   np.savez("small.npz", images=np.zeros((9, 8, 8)), labels=np.arange(9))
   np.savez("eleven.npz", images=np.zeros((11, 28, 28)), labels=np.arange(11))
   pathlib.Path("cut.npz").write_bytes(pathlib.Path("bare.npz").read_bytes()[:999])

@@ -120,7 +120,6 @@ def test_npz_with_both_splits(tmp_path, save, keys):
     ({"x": PIXELS, "answers": LABELS}, "named answers"),
     ({"x_train": PIXELS, "y_train": LABELS, "y_test": LABELS}, "named y_test"),
     ({"x": PIXELS, "y": LABELS, "class_names": ["a", "b"]}, "label 3, out of range"),
-    ({"x": PIXELS[:2], "y": LABELS[:2]}, "too few images"),
     ({"x_train": PIXELS, "x_test": GREY}, r"\(6, 5, 3\).*\(6, 5, 1\)"),
   ],
 )

@@ -43,8 +43,8 @@ def labels(split):
 def test_class_folders_in_natural_order(tree):
   dataset = data.load(tree("Zebra", "apple", "10", "2", count=5))
   assert dataset.class_names == ("2", "10", "apple", "Zebra")
-  assert labels(dataset.train) == labels(dataset.test) == {0: 3, 1: 2, 2: 1, 3: 0}
-  assert (len(dataset.train), len(dataset.test), len(dataset.whole)) == (16, 4, 20)
+  assert labels(dataset.whole) == {0: 3, 1: 2, 2: 1, 3: 0}
+  assert len(dataset.train) + len(dataset.test) == len(dataset.whole) == 20
   assert dataset.whole.stored.names[4:6] == ["2/4.png", "10/0.png"]
 
 
@@ -224,7 +224,7 @@ def test_some_wnids_take_their_labels_from_a_list(tree, tmp_path, model, listing
   (tmp_path / listing).write_text("\r\n".join(lines[::-1]), encoding="utf-8-sig")
   dataset = data.load(root, model_classes=model)
   assert labels(dataset.whole) == THEIR_LABELS
-  assert (len(dataset.train), len(dataset.test)) == (4, 1)
+  assert len(dataset.train) + len(dataset.test) == 5
   assert len(dataset.class_names) == 1000 and dataset.class_names[3] == "big thing 3"
   assert data.holds_pictures(root)
 

@@ -70,6 +70,11 @@ def test_a_file_that_may_hold_labels_is_named(name):
   assert data.load("set", labels="mine.csv").whole.labels.tolist() == [0, 1] * 6
 
 
+def test_a_folder_that_mentions_labels_in_passing_stops_nothing():
+  write("../notes on the labels of jars/1.txt", "jam")
+  assert data.load("set").whole.labels is None
+
+
 def test_a_folder_of_annotations_next_to_the_pictures_is_named():
   write("../Annotations/my p0.xml", "<name>cat</name>")
   with pytest.raises(InputError, match="Annotations may hold labels"):

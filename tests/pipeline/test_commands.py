@@ -200,7 +200,7 @@ def test_from_reuses_what_still_matches(copy, tmp_path):
   assert snapshot(copy) == before
   old, new = results(copy), results(branch)
   redone = {
-    name.split("/quick")[0]
+    name.split("/adaptive")[0]
     for name, stage in new["stages"].items()
     if stage != old["stages"][name]
   }
@@ -254,7 +254,6 @@ def test_a_lone_model_has_no_transfer_score_and_can_be_gated(finished, tmp_path)
     f"--workdir={tmp_path}",
     "--test_size=200",
     "--attack_size=100",
-    "--suite=quick",
   )
   assert "--vulnerable" in twinfuzz(*command, "--min_transfer=0.1", code=2).err
   assert not list(tmp_path.iterdir())

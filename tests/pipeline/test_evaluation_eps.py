@@ -17,7 +17,7 @@ def first(tmp_path_factory, twins):
   models.save(twins[0], folder / "mine")
   workdir = f"--workdir={folder}/w"
   flags = (f"--model={folder}/mine", *SMALL[1:], *FEW, "--epochs=1")
-  fuzzed = twinfuzz("fuzz", *flags, workdir)
+  fuzzed = twinfuzz("fuzz", "--fuzzer=twinfuzz", *flags, workdir)
   scored = twinfuzz("evaluate", "--eps=0.1,0.02,0.05", *SCORE, workdir)
   return folder / "w", fuzzed, scored
 

@@ -86,6 +86,7 @@ def test_a_keras_model_goes_in_and_comes_back(photos):
 def test_the_pages_pytorch_example_runs(photos):
   torch = pytest.importorskip("torch")
   nn = torch.nn
+  torch.manual_seed(0)
   parts = nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
   model = nn.Sequential(*parts, nn.Flatten(), nn.Linear(4, 3))
   page = (ROOT / "docs/own-model.md").read_text()

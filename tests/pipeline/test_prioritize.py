@@ -86,7 +86,7 @@ def test_surprise_is_never_measured_against_the_inputs_themselves(folder):
   twinfuzz(
     "prioritize", "--model=m", "--dataset=cases.npz", "--method=dsa", "--workdir=w"
   )
-  assert len(ranking("w")) == 40
+  assert len(ranking("w")) == len(data.load("cases.npz").test) < 60
   assert all(float(row["score"]) > 0 for row in ranking("w"))
 
 

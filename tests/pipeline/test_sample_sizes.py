@@ -44,8 +44,7 @@ def test_few_images_show_their_interval_and_the_curve_fits_the_model(photos):
   assert (
     "100.0% accuracy (95% interval 92.6% to 100.0%, on only 48 images)" in shown.out
   )
-  assert "spans --min_white_box=0.95" in shown.err
-  assert "spans --min_clean" not in shown.err
+  assert "Passed --min_white_box=0.95: `model` scores 1.0000, 48 of 48" in shown.out
   # Classes lie 20 grey levels apart, so 10 reach the boundary.
   curve = results("a")["models"]["model"]["by_eps"]
   np.testing.assert_allclose(curve["by_image"], 10 / 255, 0.05)

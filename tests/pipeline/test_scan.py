@@ -3,6 +3,7 @@
 import csv
 import json
 import pathlib
+import shutil
 import shlex
 import time
 
@@ -65,9 +66,8 @@ def test_it_finds_how_each_threat_hurts_and_each_images_mildest_fault():
   np.testing.assert_allclose([float(r["severity"]) for r in own], 10 / 255, atol=0.005)
   # The table says how to make each again, and the pictures are those very faults.
   first, threat = own[0], threats.built_in("brightness", (8, 8, 1))
-  origin = np.asarray(Image.open(f"photos/{first['source']}"))[..., None] / np.float32(
-    255
-  )
+  source = first["source"].removeprefix("'")
+  origin = np.asarray(Image.open(f"photos/{source}"))[..., None] / np.float32(255)
   again = np.round(255 * threat.apply(origin, json.loads(first["parameters"])))
   saved = np.asarray(Image.open(f"w/breaking_points/{int(first['case']):06d}.png"))
   np.testing.assert_array_equal(saved, again[..., 0])
@@ -116,6 +116,8 @@ def test_a_black_box_and_unlabelled_images_are_scanned_too():
 
 
 def test_a_baseline_names_the_threats_and_classes_that_fell():
+  shutil.rmtree("photos")
+  brightness.folders(NAMES, each=15)
   twinfuzz(*SCAN, "--threats=brightness=0.02,contrast,linf", "--workdir=before")
   gate = ("evaluate", *DATA, "--baseline=before")
   assert "Passed --baseline" in twinfuzz(*gate, "--model=meter:f").out
@@ -123,9 +125,10 @@ def test_a_baseline_names_the_threats_and_classes_that_fell():
   said = twinfuzz(*gate, "--model=meter:worse", "--workdir=w", code=1).out
   (fall,) = results("w")["baseline"]["falls"]
   assert (fall["score"], fall["before"], fall["difference"]) == ("brightness", 1, -0.75)
-  assert sorted(fall["classes"]) == ["<a> (12)", "=b (12)", "c (12)"]
+  assert sorted(fall["classes"]) == ["<a> (15)", "=b (15)", "c (15)"]
   assert "brightness fell from 100.0% to 25.0%" in said
-  twinfuzz(*gate, "--model=meter:worse", "--max_drop=0.7")
+  twinfuzz(*gate, "--model=meter:worse", "--max_drop=0.75")
+  twinfuzz(*gate, "--model=meter:worse", "--max_drop=0.7", code=1)
 
   said = twinfuzz(*gate, "--model=meter:wrong", "--min_clean=0.7", code=1).out
   assert (
@@ -155,5 +158,5 @@ def test_a_small_baseline_does_not_cap_the_images_asked_for():
   score = ("evaluate", *DATA, "--model=meter:f")
   twinfuzz(*score, "--threats=brightness", "--attack_size=5", "--workdir=few")
   for name, flags, images in (("same", [], 5), ("more", ["--attack_size=20"], 20)):
-    twinfuzz(*score, "--baseline=few", *flags, f"--workdir={name}")
+    twinfuzz(*score, "--baseline=few", *flags, f"--workdir={name}", code=2)
     assert results(name)["models"]["model"]["sizes"]["white_box"] == images

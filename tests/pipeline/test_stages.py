@@ -52,14 +52,16 @@ def test_a_selection_is_told_by_its_kind_of_size_and_its_budget(lone, sample):
 
 
 @pytest.mark.slow
-def test_a_corrected_label_moves_the_held_out_fifth_and_is_warned_of(lone):
+def test_a_corrected_label_leaves_the_held_out_fifth_as_it_is(lone):
   twinfuzz("retrain", *lone, "--cases=none", "--retrain_epochs=1", "--workdir=w")
   score = ("evaluate", "--model=w/models/control", "--dataset=set.npz", *FAST)
   assert "flatter" not in twinfuzz(*score, "--workdir=same").err
   arrays = dict(np.load("set.npz"))
   arrays["labels"][arrays["labels"].argmin()] = 9
   np.savez("set.npz", **arrays)
-  assert "flatter" in twinfuzz(*score, "--workdir=moved").err
+  assert "flatter" not in twinfuzz(*score, "--workdir=corrected").err
+  same, corrected = (results(name)["data"]["test"] for name in ("same", "corrected"))
+  assert same == corrected == len(data.load("set.npz").test) < len(arrays["labels"])
 
 
 def test_pictures_that_a_model_learnt_are_known_by_either_hash(lone, twins, sample):

@@ -189,7 +189,7 @@ def test_the_advice_for_other_classes_fits_the_model_and_works():
 
 def test_the_advice_for_a_model_without_weights_works():
   flags = (brightness.folders("abcd"), brightness.model(range(4)), "--image_size=8x8x1")
-  assert "such as none" in twinfuzz("fuzz", *flags, code=2).err
+  assert "such as none" in twinfuzz("fuzz", *flags, "--fuzzer=twinfuzz", code=2).err
   twinfuzz("fuzz", *flags, "--fuzzer=none", "--workdir=w")
   assert results("w")["fuzz"]["faults"]
 

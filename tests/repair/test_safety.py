@@ -1,11 +1,12 @@
 """Hardening never hands back a worse model in silence."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import SMALL, results, twinfuzz
 
-from twinfuzz_jax import data, kernels, models, repair, training
-from twinfuzz_jax.repair import _checks, _pace
+from twinfuzz_jax import data, evaluation, kernels, models, repair, training
+from twinfuzz_jax.repair import _checks, _harden, _hardeners, _pace
 from twinfuzz_jax.report import _hardening_text
 
 
@@ -54,26 +55,76 @@ def test_a_class_that_is_never_predicted_has_vanished(twins, sample):
   assert repair.vanished_classes(blind, model, sample.test) == []
 
 
-@pytest.mark.parametrize(
-  ("after", "vanished", "advice", "warning"),
-  [
-    ((0.8, 0.5), [], "Ship models/hardened", None),
-    ((0.5, 0.1), [], "Ship your own model, unless", "40.0 points of clean accuracy"),
-    ((0.8, 0.5), [1], "Ship your own model, unless", "any more: dog."),
-    ((0.9, 0.01), [], "no clear gain", None),
-  ],
-)
-def test_the_headline_says_which_model_to_ship(after, vanished, advice, warning):
-  checks = [check(0.9, 0, 0)._asdict(), check(*after)._asdict()]
-  made = {"checks": checks, "chosen": 1, "collapsed": False, "start": "model"}
-  made["vanished"], names = vanished, ["cat", "dog"]
+def said_of(clean, robust, vanished=(), chosen=1):
+  """The headline and warnings. A change is (images, right before, lost, gained)."""
+  clean, robust = evaluation.Change(*clean), evaluation.Change(*robust)
+  checks = [check(0.9, 0, 0)._asdict(), check(0.8, 0.5)._asdict()]
+  made = {"checks": checks, "chosen": chosen, "collapsed": False, "start": "model"}
+  made["gains"] = {"epochs": 1, "clean": clean._asdict(), "white_box": robust._asdict()}
+  made |= {"vanished": list(vanished), "threat": "linf"}
+  names = ["cat", "dog"]
   found = {"saved_models": {"hardened": made}, "data": {"class_names": names}}
   line = _hardening_text.summary(found, "accuracy")
-  assert f"from 90.0% to {after[0]:.1%}" in line
-  assert f"from 0.0% to {after[1]:.1%}" in line
+  return line, _hardening_text.warnings(made, names, "accuracy")
+
+
+@pytest.mark.parametrize(
+  ("lost", "gained", "vanished", "advice", "warning"),
+  [
+    (100, 500, [], "Ship models/hardened", None),
+    (400, 100, [], "Ship your own model, unless", "40.0 points of clean accuracy"),
+    (100, 500, [1], "Ship your own model, unless", "any more: dog."),
+    (0, 10, [], "no clear gain", None),
+  ],
+)
+def test_the_headline_says_which_model_to_ship(lost, gained, vanished, advice, warning):
+  line, warnings = said_of((1000, 900, lost, 0), (1000, 0, 0, gained), vanished)
+  assert f"from 900 of 1,000 (90.0%) to {900 - lost} of 1,000" in line
+  assert f"from 0 of 1,000 (0.0%) to {gained} of 1,000" in line
   assert advice in line
-  warnings = _hardening_text.warnings(made, names, "accuracy")
   assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("chosen", [0, 1])
+def test_a_few_images_cannot_tell(chosen):
+  line, _ = said_of((18, 17, 0, 0), (18, 11, 0, 2), chosen=chosen)
+  assert "from 11 of 18 (61.1%) to 13 of 18" in line
+  assert "cannot tell" in line and "Ship" not in line
+
+
+def test_the_headline_is_not_fooled_by_masked_gradients(twins, sample):
+  def rounding(x):
+    return twins[0](jnp.round(x * 64) / 64)
+
+  model, budget = models.wrap(rounding, (28, 28, 1)), kernels.Budget(0.1)
+  checked, recipe = sample.test[:24], training.Recipe(epochs=1)
+  parts = _hardeners.parts(repair.corpus(budget), budget)
+  progress = _harden.initial_progress(model, checked, budget, parts[0].hardener)
+  progress.start[0] = progress.checks[0] = _harden._check(
+    model, checked, parts, recipe, (1, 1.0), 0
+  )
+  made = _harden._result(model, progress, checked, parts, recipe, 0)
+  adaptive = evaluation.evaluate(model, checked, budget, suite=evaluation.adaptive())
+  assert made.gains.white_box.after == adaptive.white_box.correct
+  assert made.checks[-1].white_box < progress.checks[0, -1] - 0.15
+
+
+@pytest.mark.parametrize(
+  ("steps", "eps", "ramp"),
+  [
+    (30, 0.1, 0.5),
+    (500, 0.1, 0.2),
+    (5000, 0.1, 0.1),
+    (600, 0.3, 0.5),
+    (2000, 0.3, 0.2),
+  ],
+)
+def test_the_ramp_follows_the_schedule_unless_it_is_given(steps, eps, ramp):
+  budget = kernels.Budget(eps)
+  for given, expected in ((None, ramp), (0.4, 0.4)):
+    (part,) = _hardeners.parts(repair.corpus(budget, ramp=given, overshoot=1), budget)
+    halfway = np.array([expected * steps / 2 - 1])
+    assert _harden._ramped(part, halfway, steps).eps == pytest.approx(eps / 2)
 
 
 def test_a_ruinous_rate_gives_back_the_starting_weights(twins, tmp_path):
@@ -96,8 +147,14 @@ def test_the_epochs_that_fit(monkeypatch, twins, sample):
   monkeypatch.setattr(_pace, "_seconds_a_visit", lambda *_: 0.01)
   assert repair.epochs_within(65, *inputs, check_size=0) == 6
   assert repair.epochs_within(9, *inputs, check_size=0) == 0
-  # An epoch takes 10 s and a check 7.5, and there is one more check than epochs.
-  assert repair.epochs_within(65, *inputs, check_size=100) == 3
+  # An epoch takes 10 s and a check 7.5, and there is one more check than epochs. Then
+  # come two full scores, each as much dearer than a check as its suite is.
+  quick, full = (
+    sum(attack.passes for attack in suite.white_box)
+    for suite in (evaluation.quick(), evaluation.adaptive())
+  )
+  seconds = 65 + 2 * 7.5 * full / quick
+  assert repair.epochs_within(seconds, *inputs, check_size=100) == 3
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What commit 7cbebda stored opens, continues, and keeps its own held-out fifth."""
 
+import json
 import pathlib
 import shutil
 import tarfile
@@ -91,3 +92,16 @@ def test_models_with_different_fifths_are_not_compared():
   twinfuzz("harden", *OWN, *brief, "--workdir=today")
   flags = ("evaluate", "--model=today/models/hardened", "--dataset=photos")
   assert "training images of" in twinfuzz(*flags, "--baseline=scored", code=2).err
+
+
+@pytest.mark.slow
+def test_rounds_that_began_under_the_quick_suite_go_on():
+  flags = ("run", *OWN, "--fuzzer=none", "--num_cases=8", "--retrain_epochs=1")
+  twinfuzz(*flags, "--min_clean=0.5", "--noharden", "--suite=quick", "--workdir=w")
+  before, manifest = results("w"), pathlib.Path("w/stages.json")
+  stored = json.loads(manifest.read_text())
+  del stored["flags"]["suite"]  # It was the default.
+  manifest.write_text(json.dumps(stored))
+  twinfuzz("run", "--workdir=w")
+  assert results("w")["saved_models"] == before["saved_models"]
+  assert results("w")["models"]["retrained"]["suite"] == "adaptive"

@@ -100,9 +100,10 @@ def test_augmentation_shifts_and_mirrors():
 
 def test_white_box_is_the_worst_case_per_image_over_all_images(twins, sample):
   model, part = twins[0], sample.test[:120]
-  scores = evaluation.evaluate(model, sample.test, BUDGET, attack_size=120)
+  suite = evaluation.quick()
+  scores = evaluation.evaluate(model, sample.test, BUDGET, suite=suite, attack_size=120)
   standing = model(part.images).argmax(1) == part.labels
-  for attack in evaluation.quick().white_box:
+  for attack in suite.white_box:
     standing &= ~attacks.run(attack, model, part.images, part.labels, BUDGET).success
   assert scores.white_box == (standing.sum(), 120)
   assert scores.clean.size == 200

@@ -1,4 +1,4 @@
-"""How hardening trains unless it is told: its length, ramp, optimiser and rate."""
+"""How hardening trains unless it is told: its length, ramp and rate."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from twinfuzz_jax.repair import _hardeners
 EPOCHS, BATCH_SIZE = 35, 128
 _CATALOGUE_WORK = 5e12  # The multiply-adds of one pass over every epoch's images.
 _CATALOGUE_RATE = 1.5e-3
-_RAMP_STEPS = 400
+_RAMP_STEPS, _WIDE_RAMP_STEPS = 100, 400
 # In fewer, a pretrained model cannot recover from the full rate.
 _FULL_RATE_STEPS = 320
 
@@ -26,9 +26,10 @@ def default_epochs(
   return int(np.clip(round(affordable), 2, EPOCHS))
 
 
-def default_ramp(steps: float) -> float:
+def default_ramp(steps: float, threat: threats.Threat) -> float:
   """A limit that grows in too few steps leaves the model guessing."""
-  return float(np.clip(_RAMP_STEPS / max(steps, 1), 0.1, 0.5))
+  needed = _WIDE_RAMP_STEPS if _hardeners.is_wide(threat) else _RAMP_STEPS
+  return float(np.clip(needed / max(steps, 1), 0.1, 0.5))
 
 
 def _default_rate(

@@ -61,7 +61,8 @@ def initial_progress(
 def _ramped(part: _hardeners.Part, numbers: np.ndarray, total: int) -> threats.Threat:
   """The threat at each of the steps with these numbers, stacked along a first axis."""
   hardener, threat = part
-  ramp = _defaults.default_ramp(total) if hardener.ramp is None else hardener.ramp
+  ramp = hardener.ramp
+  ramp = _defaults.default_ramp(total, threat) if ramp is None else ramp
   shares = np.minimum((numbers + 1) / max(ramp * total, 1), 1)
   widest = jax.device_get(threat).scaled(hardener.overshoot)
 

@@ -82,6 +82,11 @@ def parts(hardener: Hardener, threat: threats.Threat) -> list[Part]:
   ]
 
 
+def is_wide(threat: threats.Threat) -> bool:
+  """Whether it is a ball so large that training needs more care."""
+  return bool(threats.is_ball(threat) and threat.norm == "linf" and threat.eps >= 0.2)
+
+
 def with_ramp(hardener: Hardener, ramp: float) -> Hardener:
   """Where it has no ramp of its own, it gets this one."""
   of_ball = hardener.within_ball and with_ramp(hardener.within_ball, ramp)
@@ -135,7 +140,7 @@ def corpus(
   is_sampled = isinstance(budget, threats.BuiltIn | threats.AnyOf)
   if steps is None and is_sampled:
     steps = 1 if isinstance(budget, threats.AnyOf) else 4
-  wide = threats.is_ball(budget) and budget.norm == "linf" and budget.eps >= 0.2
+  wide = is_wide(budget)
   steps = (5 if wide else 2) if steps is None else steps
   step_size = (0.3 if wide else 0.5) if step_size is None else step_size
 

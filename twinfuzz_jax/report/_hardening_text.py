@@ -119,9 +119,10 @@ def summary(results: store.Results, measure: str) -> str:
       f"whether it helped. {_FIND_OUT}"
     )
   if not (changes := _changes(made)):  # An earlier release scored it too lightly.
+    epochs = made["checks"][made["chosen"]]["epochs"]
     return (
-      f"Hardening kept the weights after {made['checks'][made['chosen']]['epochs']:.3g} "
-      f"epochs. Its checks cannot tell how much that helped. {_FIND_OUT}"
+      f"Hardening kept the weights after {epochs:.3g} epochs. Its checks cannot tell "
+      f"how much that helped. {_FIND_OUT}"
     )
   (clean, robust), threat = changes, made["threat"]
   costs = _costs(made, results["data"]["class_names"], measure)

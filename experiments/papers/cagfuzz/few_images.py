@@ -54,7 +54,7 @@ def measure(run: Run, *other_readings: Run) -> Iterator[Run]:
     for label, cases in added.items():
       model = trained(name, cases)
       scores = evaluation.evaluate(
-        model, *on, transfer_set=frozen, attack_size=ATTACKED
+        model, *on, suite=evaluation.quick(), transfer_set=frozen, attack_size=ATTACKED
       )
       values = keep.values(scores) | {"Cases": len(cases)}
       yield keep.row(run.config | {"model": name}, label, values, run.terms[""])

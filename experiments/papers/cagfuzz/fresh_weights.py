@@ -47,7 +47,10 @@ def measure(run: Run) -> Iterator[Run]:
         model = training.on_default_device(state.classifier)
         on_cases = right(model, cases[~taught])
         curve.append(np.concatenate([right(model, test), on_cases]).mean())
-    values = keep.values(evaluation.evaluate(model, test, budget, transfer_set=frozen))
+    scores = evaluation.evaluate(
+      model, test, budget, suite=evaluation.quick(), transfer_set=frozen
+    )
+    values = keep.values(scores)
     values |= {"Cases": len(more), "On the cases": on_cases.mean()}
     values |= {f"{MIXED}, epoch {i}": each for i, each in enumerate(curve, start=1)}
     reading = [run.config["label"]]

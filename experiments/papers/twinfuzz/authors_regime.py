@@ -113,7 +113,10 @@ def measure(name: str, seed: int) -> Iterator[Run]:
 
   def row(label: str, model: models.Classifier, attack: str = "", **counts: int) -> Run:
     on = (dataset.test, kernels.Budget(FRESH_EPS[name]))
-    values = keep.values(evaluation.evaluate(model, *on, attack_size=FRESHLY_ATTACKED))
+    scores = evaluation.evaluate(
+      model, *on, suite=evaluation.quick(), attack_size=FRESHLY_ATTACKED
+    )
+    values = keep.values(scores)
     values |= {f"{_runs.TRANSFER}, {k}": accuracy(model, v) for k, v in frozen.items()}
     flags = {"seed_attack": [attack]} if attack else {}
     return keep.row(config, label, values | counts, {}, **flags)

@@ -13,10 +13,8 @@ from twinfuzz_jax.data._label_tables import _file_lookup, _parse, _rows
 
 NONE = "none"  # In place of a table's path: ignore every table.
 OR_NONE = "If it holds no labels of these pictures, pass `labels='none'`."
-_MAX_BYTES, _MAX_TEXT_BYTES = (
-  2**28,
-  2**24,
-)  # A larger table is read only if it is named.
+# A larger table is read only if it is named.
+_MAX_BYTES, _MAX_TEXT_BYTES = 2**28, 2**24
 # Most text files are not tables, so only names like val_annotations.txt are read.
 _TEXT_TABLE = re.compile(
   r"(?:(?:labels?|annotations?|train|test|val|valid|image|class|list)[_-]?)+\.txt"
@@ -118,8 +116,10 @@ def check_unlabelled(
 ) -> None:
   """Refuses to go on without labels while a file in or next to `root` may hold some."""
   own = pathlib.Path(os.path.abspath(root))
-  # The folder above may hold anything, so only telling names count there.
+  # The folder above may hold anything, so only telling names count there. A folder
+  # cannot be searched, so a label word in passing is not enough for one.
   near = [p for p in sorted(own.parent.glob("[!.]*")) if p != own]
+  near = [p for p in near if not p.is_dir() or len(_split_names.words(p.name)) < 4]
   above = [p for p in near if split_in_name(p) or p.stem in ("metadata", own.name)]
   above = [*filter(has_label_word, near), *(p for p in above if p.suffix != ".npz")]
   for path in [*unread, *(path for path in above if not is_harmless(path))]:

@@ -176,7 +176,8 @@ class Inputs:
     """By name, what the given models were trained on here."""
     s = self._settings
     names = (s.model, s.vulnerable, self._outsider and self._outsider.model)
-    return {name: models.trained_on(name) for name in names if name}
+    lone = self._loaded.lone
+    return {n: held_out.completed(models.trained_on(n), lone) for n in names if n}
 
   @functools.cached_property
   def split_rule(self) -> store.SplitRule:

@@ -63,17 +63,21 @@ def _clear_gain(
   judge: evaluation.Judge, usual: _Usual, wrong: data.Split, right: data.Split
 ) -> int:
   """How many more images it gets right, or 0 if chance explains that."""
+  answers: set[int] = set()
 
   def right_in(part: data.Split, start: int) -> np.ndarray:
     block = usual.apply(part[start : start + _BLOCK])
-    return judge(block)[0] == block.labels
+    classes = judge(block)[0]
+    answers.update(classes.tolist())
+    return classes == block.labels
 
   gained = sum(int(right_in(wrong, i).sum()) for i in range(0, len(wrong), _BLOCK))
   lost = 0
   for start in range(0, len(right), _BLOCK):  # A wrong guess is ruled out early.
     if _is_beyond_chance(gained, lost):
       lost += int((~right_in(right, start)).sum())
-  return gained - lost if _is_beyond_chance(gained, lost) else 0
+  # A constant answer beats a model whose classes are in the wrong order.
+  return gained - lost if len(answers) > 1 and _is_beyond_chance(gained, lost) else 0
 
 
 def check(

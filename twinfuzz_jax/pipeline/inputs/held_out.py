@@ -23,6 +23,19 @@ def marks_of(dataset: data.Dataset) -> list[str]:
   return [source, source + (_ENTIRE if dataset.lone is None else part)]
 
 
+def _less(fifth: data.Split) -> str:
+  return fifth.source + _WITHOUT + fifth.with_labels(None).fingerprint()
+
+
+def completed(marks: list[str], lone: data.Split | None) -> list[str]:
+  """Release 0.1 noted a set's hash alone. Of a lone split it saw all but a fifth."""
+  if lone is None or (lone := lone.as_named_in(marks)).source not in marks:
+    return marks
+  if any(mark.startswith(f"{lone.source}:") for mark in marks):
+    return marks
+  return [*marks, _less(lone.hold_out(data.HELD_OUT_SHARE)[1])]
+
+
 def _by_position(marks: list[str]) -> list[str]:
   return [mark for mark in marks if _WITHOUT in mark]
 
@@ -47,15 +60,11 @@ def rule(models: Marks, directories: Mapping[str, store.SplitRule]) -> store.Spl
 
 def check_rebuilt(models: Marks, dataset: data.Dataset) -> None:
   """A fifth that was chosen by position is lost if any image or label changes."""
-  assert dataset.held_out is not None
-  fifth = dataset.held_out.with_labels(None)
-
-  def mark_of(split: data.Split) -> str:
-    return split.source + _WITHOUT + split.fingerprint()
-
+  fifth = dataset.held_out
+  assert fifth is not None
   for name, marks in models.items():
-    others = set(_by_position(marks)) - {mark_of(fifth)}
-    if others and others != {mark_of(fifth.with_other_source())}:
+    others = set(_by_position(marks)) - {_less(fifth)}
+    if others and others != {_less(fifth.with_other_source())}:
       raise _errors.InputError(
         f"{name} was trained on a split that an earlier release made, and it cannot be "
         "rebuilt: these are other images or labels, or they are resized in another "
