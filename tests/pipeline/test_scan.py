@@ -3,8 +3,8 @@
 import csv
 import json
 import pathlib
-import shutil
 import shlex
+import shutil
 import time
 
 import brightness

@@ -9,6 +9,11 @@ def is_numbered(class_names: tuple[str, ...]) -> bool:
   return class_names == tuple(map(str, range(len(class_names))))
 
 
+def is_near_chance(accuracy: float, model: models.Classifier) -> bool:
+  chance = 1 / model.num_classes
+  return accuracy <= chance + 0.15 * (1 - chance)
+
+
 def _counts_from_one(model: models.Classifier, dataset: data.Dataset) -> bool:
   labels = np.concatenate([s.require_labels() for s in (dataset.train, dataset.test)])
   return (labels.min(), labels.max()) == (1, model.num_classes)

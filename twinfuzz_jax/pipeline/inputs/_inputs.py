@@ -342,8 +342,7 @@ class Inputs:
         part = _class_order.quick_sample(model, self.dataset.train or self.dataset.test)
         classes = evaluation.predict(model, part, chunk_size=self._settings.chunk_size)
         accuracy = evaluation.Accuracy.of(classes == part.labels)
-        chance = 1 / model.num_classes
-        if accuracy.value <= chance + 0.15 * (1 - chance):
+        if _fit.is_near_chance(accuracy.value, model):
           found[flag] = accuracy
     return found
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from twinfuzz_jax import _errors, data, evaluation, models
+from twinfuzz_jax.pipeline.inputs import _fit
 from twinfuzz_jax.pipeline.settings import Settings
 
 _MULTIPLY_ADDS = 10**12  # For one look at the images: about ten seconds on a CPU.
@@ -63,21 +64,17 @@ def _clear_gain(
   judge: evaluation.Judge, usual: _Usual, wrong: data.Split, right: data.Split
 ) -> int:
   """How many more images it gets right, or 0 if chance explains that."""
-  answers: set[int] = set()
 
   def right_in(part: data.Split, start: int) -> np.ndarray:
     block = usual.apply(part[start : start + _BLOCK])
-    classes = judge(block)[0]
-    answers.update(classes.tolist())
-    return classes == block.labels
+    return judge(block)[0] == block.labels
 
   gained = sum(int(right_in(wrong, i).sum()) for i in range(0, len(wrong), _BLOCK))
   lost = 0
   for start in range(0, len(right), _BLOCK):  # A wrong guess is ruled out early.
     if _is_beyond_chance(gained, lost):
       lost += int((~right_in(right, start)).sum())
-  # A constant answer beats a model whose classes are in the wrong order.
-  return gained - lost if len(answers) > 1 and _is_beyond_chance(gained, lost) else 0
+  return gained - lost if _is_beyond_chance(gained, lost) else 0
 
 
 def check(
@@ -94,9 +91,15 @@ def check(
     for each in usual
     if not (each.is_bgr and model.channel_order == "bgr")
   }
-  if not (better := sorted(filter(gains.get, gains), key=lambda each: -gains[each])):
-    return
+  # Guessing beats a model whose classes are in the wrong order, and is no remedy.
   before = int(is_right.sum())
+  better = [
+    each
+    for each in sorted(filter(gains.get, gains), key=lambda each: -gains[each])
+    if not _fit.is_near_chance((before + gains[each]) / len(part), model)
+  ]
+  if not better:
+    return
   options = "; ".join(f"{before + gains[each]:,} with {each.flags}" for each in better)
   raise _errors.InputError(
     f"{name} seems to need a preprocessing that it was not given. Of {len(part):,} "
