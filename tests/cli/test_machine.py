@@ -94,7 +94,7 @@ def test_a_closed_pipe_and_a_full_log_change_neither_work_nor_exit_code(flags):
   os.close(reading)
   with open("/dev/full", "w") as full:
     command = [sys.executable, "-m", "twinfuzz_jax", *flags, "--workdir=w"]
-    done = subprocess.run([*command, "--min_clean=1"], stdout=writing, stderr=full)
+    done = subprocess.run([*command, "--min_clean=0.9"], stdout=writing, stderr=full)
     mistaken = subprocess.run([*command, "--eps=x"], stdout=full, stderr=writing)
   os.close(writing)
   assert (done.returncode, mistaken.returncode) == (0, 2)

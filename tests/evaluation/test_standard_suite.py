@@ -79,7 +79,7 @@ def test_masked_gradients_fool_pgd_but_not_the_suite(twins, sample, suite):
     return twins[0](hidden) + (images - hidden)[:, 0, :10, 0]
 
   model, budget = models.wrap(masked, (28, 28, 1)), kernels.Budget(0.15)
-  quick = evaluation.evaluate(model, sample.test[:24], budget)
+  quick = evaluation.evaluate(model, sample.test[:24], budget, suite=evaluation.quick())
   assert quick.white_box.value > 0.5
   assert not quick.warnings
   full = evaluation.evaluate(model, sample.test[:24], budget, suite=suite())

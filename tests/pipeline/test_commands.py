@@ -158,7 +158,7 @@ def test_commands_chain_to_the_same_result_as_run(finished, tmp_path):
   twinfuzz("retrain", workdir, "--retrain_epochs=1")
   twinfuzz("retrain", workdir, "--cases=none")
   twinfuzz("harden", workdir, "--harden_epochs=1")
-  twinfuzz("evaluate", workdir, "--attack_size=100", "--suite=quick")
+  twinfuzz("evaluate", workdir, "--attack_size=100")
   assert results(tmp_path)["models"] == results(finished[0])["models"]
 
 
@@ -351,7 +351,8 @@ def test_a_lone_unlabelled_split_with_a_lone_model(finished, tmp_path):
   assert "consistency" in printed
   assert "accuracy" not in printed.lower()
   assert (found["subject"], list(found["models"])) == ("vulnerable", NAMES)
-  assert (found["models"]["vulnerable"]["clean"], found["data"]["test"]) == (1, 60)
+  assert found["models"]["vulnerable"]["clean"] == 1
+  assert found["data"]["test"] == len(data.load(found["config"]["dataset"]).test)
   subject = models.load(path)
   np.testing.assert_array_equal(
     cases["labels"], evaluation.predict(subject, images)[cases["origins"]]
@@ -363,7 +364,7 @@ def test_a_lone_unlabelled_split_with_a_lone_model(finished, tmp_path):
 
   trained = f"--model={tmp_path}/w/models/retrained"
   twinfuzz("evaluate", f"--workdir={tmp_path}/x", *flags, trained)
-  assert results(tmp_path / "x")["models"]["model"]["sizes"]["clean"] == 60
+  assert results(tmp_path / "x")["models"]["model"]["sizes"]["clean"] == found["data"]["test"]
   np.savez(tmp_path / "d.npz", x_train=images[::-1])
   assert (
     "--dataset names other contents"
@@ -429,7 +430,7 @@ def test_a_control_from_another_start_is_not_compared(finished, tmp_path):
   workdir, model = f"--workdir={tmp_path}/w", f"--model={finished[0]}/models/vulnerable"
   flags = (*SMALL, *BRIEF, "--retrain_epochs=1", model)
   twinfuzz("retrain", workdir, *flags, "--cases=none")
-  twinfuzz("fuzz", workdir, *FEW)
+  twinfuzz("fuzz", workdir, *FEW, "--fuzzer=twinfuzz")
   twinfuzz("retrain", workdir)
   twinfuzz("evaluate", workdir, "--attacks=fgsm")
   assert results(tmp_path / "w")["gain_over_control"] is None
@@ -452,19 +453,18 @@ def test_test_images_are_recognised_after_they_have_moved(
   twinfuzz(
     "fuzz", model, "--dataset=old.npz", "--fuzzer=none", "--num_cases=99", "--workdir=a"
   )
-  error = twinfuzz(
-    "retrain", model, "--dataset=new.npz", "--cases=a/cases.npz", code=2
-  ).err
+  moved = ("--dataset=rest.npz", "--test_dataset=new.npz", "--cases=a/cases.npz")
+  error = twinfuzz("retrain", model, *moved, code=2).err
   assert "test split" in error
 
   both = ("--dataset=old.npz", "--test_dataset=rest.npz", "--retrain_epochs=1")
   twinfuzz("retrain", model, *both, "--cases=none", "--workdir=b")
   scoring = ("evaluate", "--dataset=old.npz", "--attacks=fgsm", "--workdir=c")
-  assert (
-    "was trained on images of this"
-    in twinfuzz(*scoring, "--model=b/models/control").err
-  )
-  twinfuzz(*scoring, model)
+  trained = "--model=b/models/control"
+  assert "on these very images" in twinfuzz(*scoring, trained, code=2).err
+  said = twinfuzz(*scoring, trained, "--test_dataset=old.npz").err
+  assert "was trained on images of this" in said
+  twinfuzz(*scoring, model, "--test_dataset=old.npz")
   assert len(results("c")["evaluations"]) == 2
 
 

@@ -85,5 +85,5 @@ def test_hardenings_checks_obey_the_attack_size(monkeypatch):
   monkeypatch.setattr(evaluation, "evaluate", noting)
   flags = ("--model=lenet1", "--train_size=400", "--epochs=1", "--harden_epochs=1")
   twinfuzz("harden", *flags, "--attack_size=7", "--workdir=a")
-  assert sizes == [7, 7]  # The starting weights, and the one epoch's.
+  assert sizes == [7] * 4  # The start and the one epoch, each checked and then scored.
   assert "already done" in twinfuzz("harden", "--attack_size=9", "--workdir=a").err

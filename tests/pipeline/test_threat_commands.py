@@ -125,7 +125,7 @@ def test_fuzz_harden_and_evaluate_chain_under_a_threat(threat):
   worst = {
     k: v["threats"][name]["worst_case"] for k, v in run.results["models"].items()
   }
-  assert worst["hardened"] > worst["resistant"] + 0.05
+  assert worst["hardened"] > worst["model"] + 0.05
   assert run.model("hardened").num_classes == 10
 
 

@@ -110,7 +110,8 @@ def test_a_whole_run_on_four_devices_agrees_with_one_devices(beside_one_device):
 @pytest.mark.cpu_only
 def test_the_first_steps_of_hardening_agree_with_one_devices(spread, beside_one_device):
   flags = (*SMALL, "--train_size=128", "--epochs=1", "--adversarial_fraction=0")
-  both = beside_one_device(spread, "harden", *flags, "--harden_epochs=3")
+  flags += ("--harden_epochs=3", '--hardener_args={"ramp": 0.1}')
+  both = beside_one_device(spread, "harden", *flags)
   assert_same_weights(both, "hardened")
   before, after = (
     models.load(both[0] / "models" / name).params for name in ("resistant", "hardened")

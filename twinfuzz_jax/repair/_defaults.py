@@ -27,9 +27,10 @@ def default_epochs(
 
 
 def default_ramp(steps: float, threat: threats.Threat) -> float:
-  """A limit that grows in too few steps leaves the model guessing."""
+  """A ball that grows in too few steps leaves the model guessing."""
   needed = _WIDE_RAMP_STEPS if _hardeners.is_wide(threat) else _RAMP_STEPS
-  return float(np.clip(needed / max(steps, 1), 0.1, 0.5))
+  share = needed / max(steps, 1) if threats.is_ball(threat) else 0
+  return float(np.clip(share, 0.1, 0.5))
 
 
 def _default_rate(

@@ -26,8 +26,8 @@ class Hardener:
       afresh, at a random change within this share of the threat's limit.
     loss: (origin's logits, mutant's logits, labels) -> [B]; by default the mutant's
       cross-entropy.
-    ramp: The share of training over which the limit grows from zero. By default it
-      follows from the schedule: a tenth of a long one, and up to half of a short one.
+    ramp: The share of training over which the limit grows from zero. By default a
+      tenth; for a ball, up to half of a short schedule.
     overshoot: Trains at this multiple of the limit.
     learning_rate: The default peak rate for up to 1,000 steps. Longer training does
       best at a lower one, so beyond that it falls with the square root of the steps.
@@ -180,7 +180,6 @@ def augment(
   return Hardener(
     _sampling.at_random(at_limit),
     restart=0.0,
-    ramp=0.1,  # Unlike an attack, random changes do not leave a model guessing.
     overshoot=_overshoot(budget) if overshoot is None else overshoot,
     name="augment",
     within_ball=corpus(balls[0]) if balls else None,
