@@ -364,7 +364,10 @@ def test_a_lone_unlabelled_split_with_a_lone_model(finished, tmp_path):
 
   trained = f"--model={tmp_path}/w/models/retrained"
   twinfuzz("evaluate", f"--workdir={tmp_path}/x", *flags, trained)
-  assert results(tmp_path / "x")["models"]["model"]["sizes"]["clean"] == found["data"]["test"]
+  assert (
+    results(tmp_path / "x")["models"]["model"]["sizes"]["clean"]
+    == found["data"]["test"]
+  )
   np.savez(tmp_path / "d.npz", x_train=images[::-1])
   assert (
     "--dataset names other contents"

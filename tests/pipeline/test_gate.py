@@ -10,6 +10,8 @@ import threshold
 from commands import results, twinfuzz
 from threshold import PLAIN, model, pictures, right
 
+from twinfuzz_jax import models
+
 FGSM = ("--attacks=fgsm", "--eps=0.04")
 
 
@@ -161,3 +163,38 @@ def test_stored_cases_are_a_suite_and_no_sample():
   )
   twinfuzz("evaluate", model(0.5), *flags)
   twinfuzz("evaluate", model(2), *flags, code=1)
+
+
+def test_a_white_box_floor_keeps_its_attack_beside_a_scan():
+  photos = pictures(120)
+  baseline(photos, "--threats=contrast", "--eps=0.15", command="scan")
+  said = gate(photos, 0.5, "--min_white_box=0.95", "--suite=quick", code=1)
+  assert "Passed --baseline" in said
+  assert f"{right(120, 0.5, 0.15).sum()} of 120 images" in said
+
+
+def test_every_attack_of_the_baseline_is_compared():
+  photos = pictures(60)
+  baseline(photos, "--attacks=bim", "--eps=0.04")
+  baseline(photos, *FGSM)
+  gate(photos, 0.5)
+  assert list(scores()) == ["clean", "linf, bim", "linf, fgsm"]
+  assert "Not compared: linf, fgsm" in gate(photos, 0.5, "--attacks=bim", workdir="one")
+
+
+def test_a_floor_does_not_clear_a_model_that_failed_its_baseline():
+  photos = pictures(120)
+  baseline(photos, *FGSM)
+  gate(photos, 0.7, code=1, workdir="base")
+  twinfuzz("evaluate", model(0.7), *PLAIN, *FGSM, "--min_clean=0.5", "--workdir=base")
+  gate(photos, 0.7, code=1, workdir="base")
+
+
+def test_no_remedy_makes_a_model_its_own_baseline():
+  flags = ("evaluate", "--model=latest", *pictures(120)[:1])
+  for seed in (0, 1):
+    models.save(models.create("lenet1", (28, 28, 1), 2, seed=seed), "latest")
+    if not seed:
+      twinfuzz(*flags, *FGSM, "--attack_size=10", "--workdir=base")
+  said = twinfuzz(*flags, "--baseline=base", "--max_drop=1", code=2).out
+  assert "put the baseline's model back" in said

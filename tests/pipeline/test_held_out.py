@@ -1,6 +1,7 @@
 """A model is never scored on pictures that it was trained on here."""
 
 import pathlib
+import shlex
 import shutil
 
 import numpy as np
@@ -90,3 +91,47 @@ def test_an_empty_side_stops_only_what_needs_it():
   assert scored(onnx_model(), photos) == 60 - len(test)
   said = twinfuzz("run", "--model=lenet1", "--image_size=28", photos, code=2).err
   assert "nothing to test on" in said
+
+
+BRIEF = ("--threats=contrast", "--harden_epochs=1", "--workdir=mended")
+MENDED = "--model=mended/models/hardened"
+
+
+def refusal(*flags):
+  return twinfuzz("evaluate", MENDED, *flags, "--attacks=none", code=2).err
+
+
+def test_a_set_that_was_learnt_entirely_is_known_after_small_changes():
+  photos, other = threshold.pictures(200)[0], threshold.pictures(21, "other")[0]
+  twinfuzz("harden", onnx_model(), photos, "--test_dataset=other", *BRIEF)
+  pathlib.Path("photos/dark/0000.png").unlink()
+  Image.fromarray(np.full((8, 8), 3, np.uint8)).save("photos/dark/new.png")
+  assert "on these very images" in refusal(photos)
+  assert scored(MENDED, other) == 21
+  assert scored(MENDED, "--test_dataset=photos") == 200
+
+
+def test_a_learnt_folder_is_known_as_another_sets_test_split():
+  threshold.pictures(20, "set/train")
+  twinfuzz("harden", onnx_model(), threshold.pictures(60, "set/test")[0], *BRIEF)
+  assert "on these very images" in refusal("--dataset=set")
+
+
+def test_all_of_a_set_is_scored_once_when_asked_in_its_own_directory():
+  twinfuzz("harden", onnx_model(), threshold.pictures(60)[0], *BRIEF)
+  flags = ("evaluate", "--workdir=mended", "--attacks=none")
+  for more, images in (
+    (["--test_dataset=photos"], 60),
+    ([], len(data.load("photos").test)),
+  ):
+    assert ("flatter" in twinfuzz(*flags, *more).err) == bool(more)
+    assert results("mended")["models"]["hardened"]["sizes"]["clean"] == images
+
+
+def test_the_remedy_of_a_scan_of_all_images_holds_some_out():
+  threshold.pictures(20)
+  flags = (onnx_model(), "--test_dataset=photos", "--threats=contrast")
+  remedy = (
+    twinfuzz("scan", *flags).out.split("To mend it: twinfuzz ")[1].splitlines()[0]
+  )
+  twinfuzz(*shlex.split(remedy), "--harden_epochs=1")

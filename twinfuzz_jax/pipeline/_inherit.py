@@ -126,6 +126,8 @@ def resolve(
   local = set(where(lambda flag: command == "evaluate" and command in flag.local_to))
   if shared.get("cases") == "none":
     local.add("cases")
+  if scoring and has_subject and shared.get("test_dataset") == merged.get("dataset"):
+    local.add("test_dataset")  # Later commands go back to the held-out fifth.
   other_ball = command == "evaluate" and _is_other_ball(given, workdir, source)
   local.update(_BALL if other_ball else ())
   passed_on = _merge(inherited, _without(shared, {*local, *_NOT_INHERITED}))

@@ -208,8 +208,17 @@ def _announce(planned: Planned, given: Given) -> None:
     log.warning(warning)
 
 
-def _accept(workdir: store.Workdir, passed: list[store.Evaluation]) -> None:
+def _accept(
+  request: _request.Request,
+  workdir: store.Workdir,
+  passed: list[store.Evaluation],
+  before: list[store.Evaluation],
+) -> None:
   """A model that has passed its gate may be the baseline of the next."""
+  if not (request.baseline or all(about.get("on_trial") for about in before)):
+    # Floors alone do not clear a model that may have failed against the baseline.
+    doubted = {gate.identity(about) for about in before if about.get("on_trial")}
+    passed = [about for about in passed if gate.identity(about) not in doubted]
   workdir.note([about | {"on_trial": False} for about in passed])
   workdir.save()
 
@@ -232,7 +241,7 @@ def _execute(
       request.inputs.check_preprocessing(is_new=not planned.job.finished)
   request.inputs.warnings[:0] = logged
   made: list[store.Evaluation] = []
-  verdict = "passed"
+  verdict, before = "passed", list(planned.job.workdir.evaluations)
   for step in request.steps:
     if len(request.steps) > 1:  # Each builds on the directory as the last one left it.
       planned = _plan_step(request, step)
@@ -250,7 +259,7 @@ def _execute(
         request.gate.add(job, step, planned.evaluations, results)
       if request.gate and step is request.steps[-1]:
         verdict = request.gate.conclude(job, results)
-        _accept(job.workdir, made if verdict == "passed" else [])
+        _accept(request, job.workdir, made if verdict == "passed" else [], before)
       _report(job, results)
     for warning in results["warnings"]:  # The console shows each only once.
       log.warning(warning)

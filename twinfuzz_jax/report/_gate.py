@@ -8,7 +8,7 @@ from twinfuzz_jax.report._html import Markup, tag
 from twinfuzz_jax.report._threat_text import listed
 
 _WORDS = {"passed": "Passed", "undecided": "UNDECIDED", "failed": "FAILED"}
-_FILES_PRINTED, _FILES_ON_PAGE = 20, 500
+_CLEAN_PRINTED, _OTHERS_PRINTED, _FILES_ON_PAGE = 20, 4, 500  # Files for each score.
 
 
 def _share(share: float, images: int) -> str:
@@ -41,11 +41,13 @@ def _files(names: Sequence[str], most: int) -> str:
 
 def newly_wrong(compared: store.Comparison) -> list[str]:
   """The images lost when clean, and under each score that did not pass."""
-  return [
-    f"Newly wrong, {each['score']}: {_files(each['newly_wrong'], _FILES_PRINTED)}"
-    for each in compared["scores"]
-    if each["newly_wrong"] and (each["score"] == "clean" or each["verdict"] != "passed")
-  ]
+  lines = []
+  for each in compared["scores"]:
+    name, files = each["score"], each["newly_wrong"]
+    if files and (name == "clean" or each["verdict"] != "passed"):
+      most = _CLEAN_PRINTED if name == "clean" else _OTHERS_PRINTED
+      lines.append(f"Newly wrong, {name}: {_files(files, most)}")
+  return lines
 
 
 def _fall(each: store.ComparedScore) -> str:
@@ -83,11 +85,16 @@ def _against_baseline(compared: store.Comparison) -> list[str]:
   verdict, allowed = compared["verdict"], f"--max_drop={compared['max_drop']:g}"
   count, model = len(compared["scores"]), compared["model"]
   scores = f"{count} score{'s' * (count != 1)} of `{model}`"
+  fallen = sum(each["verdict"] == "failed" for each in compared["scores"])
+  classes = len(compared["falls"]) - fallen
+  more = f", and so did {classes} class{'es' * (classes != 1)}" * bool(classes)
+  of_classes = f"{classes} of the classes of `{model}` fell by more than {allowed}."
   outcome = {
     "passed": f"of {scores} and its classes, none has clearly fallen by more than "
     f"{allowed}.",
-    "failed": f"of {scores} and its classes, {len(compared['falls'])} fell by more "
-    f"than {allowed}.",
+    "failed": f"of {scores}, {fallen} fell by more than {allowed}{more}."
+    if fallen
+    else of_classes,
     "undecided": f"there is too little evidence that `{model}` is as good.",
   }[verdict]
   lines = [f"{_WORDS[verdict]} --baseline: {outcome}", *map(_fall, compared["falls"])]

@@ -6,8 +6,10 @@ from twinfuzz_jax.report import _threat_text
 from twinfuzz_jax.store import Results
 
 _OF_MODEL = ("mean", "std", "channel_order", "definition")
-_OF_DATA = ("dataset", "test_dataset", "test_domain", "labels", "class_names", "layout")
-_OF_DATA += ("image_size", "resize", "crop_fraction", "test_size")  # type: ignore[assignment]
+_OF_DATA = (
+  *("dataset", "test_dataset", "test_domain", "labels", "class_names", "layout"),
+  *("image_size", "resize", "crop_fraction", "test_size"),
+)
 
 
 def command(results: Results, name: str) -> str | None:
@@ -22,6 +24,9 @@ def command(results: Results, name: str) -> str | None:
     for each in results["commands"]
     for argument in each[1:]
   }
+  if config["test_dataset"] == config["dataset"]:  # Training must hold some out.
+    typed.pop("test_dataset", None)
+    typed["dataset"] = f"--dataset={config['dataset']}"
   threats = [
     each
     for each in config["threats"] or ()

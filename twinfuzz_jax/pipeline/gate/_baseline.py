@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import pathlib
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from twinfuzz_jax import _errors, data, store
 from twinfuzz_jax.pipeline import stages
-from twinfuzz_jax.pipeline.engine import hashed
+from twinfuzz_jax.pipeline.engine import Job, hashed
 from twinfuzz_jax.pipeline.gate import _floors
 from twinfuzz_jax.pipeline.inputs import Inputs
 from twinfuzz_jax.pipeline.settings import Given
@@ -27,18 +28,18 @@ class Score(NamedTuple):
     rows: The images, as stored.
     right: By the attack that they withstood, where each attacked them all; else under
       one description of all that was tried.
-    has_namesake: The baseline has the same threat at another limit too.
+    terms: What tells it from the baseline's other scores under the same threat.
   """
 
   name: str
   limit: float | None
   rows: np.ndarray
   right: dict[str, np.ndarray]
-  has_namesake: bool = False
+  terms: str = ""
 
   @property
   def title(self) -> str:
-    return f"{self.name}={self.limit:g}" if self.has_namesake else self.name
+    return self.name + self.terms
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,6 +79,16 @@ class Scoring:
     found["attack_args"] = (self.attacks and found.get("attack_args")) or {}
     is_suite = not found["attacks"] and suite not in (stages.SCAN, "search")
     return found | ({"suite": suite} if is_suite else {})
+
+  def replaced_by(self, job: Job, now: store.Evaluation) -> str:
+    """The path of its model, if the new one has been saved over that; else empty."""
+    path = self.about["path"] or self.workdir.flags.get("model", "")
+    is_there = path == (now["path"] or job.settings.model) and os.path.exists(path)
+    hashes = [
+      (identity(about), workdir.stages[about["stages"]["score"]].key["model"])
+      for about, workdir in ((self.about, self.workdir), (now, job.workdir))
+    ]
+    return path if is_there and hashes[0] != hashes[1] else ""
 
   def dataset(self, inputs: Inputs) -> data.Dataset:
     """The data, divided as it was for this."""
@@ -186,6 +197,11 @@ def _is_known_as(split: data.Split, fingerprint: dict[str, str]) -> bool:
   )
 
 
+def identity(about: store.Evaluation) -> str:
+  """Of the model that was scored. For one from outside, a hash of its weights."""
+  return about["stages"]["score"].split("/")[1]
+
+
 def read_baseline(path: str, own_folder: pathlib.Path) -> Baseline:
   """A model that has not passed its gate is no baseline, unless it is named as one."""
   workdir = store.Workdir.open(pathlib.Path(path))
@@ -198,9 +214,6 @@ def read_baseline(path: str, own_folder: pathlib.Path) -> Baseline:
       f"--baseline={path} holds no scores to compare with. Name the --workdir of a "
       "finished `evaluate`, `scan` or `run`."
     )
-
-  def identity(about: store.Evaluation) -> str:
-    return about["stages"]["score"].split("/")[1]
 
   latest = {about["model"]: about for about in done}
   shipped = identity(latest[_floors.to_ship(latest)])

@@ -23,6 +23,7 @@ class Gate:
     self._floors: dict[tuple[str, float | None], _floors.Floor] = {}
     self._remedies: list[str] = []
     self._model = ""
+    self._replaced = ""
 
   def check(self, job: Job, evaluations: Sequence[store.Evaluation]) -> None:
     """Refuses floors that cannot be judged. The last step has every score for them."""
@@ -45,6 +46,7 @@ class Gate:
     if not step.earlier:
       return
     now = Scoring(job.workdir, about)
+    self._replaced = step.earlier.replaced_by(job, about)
     for old in (step.earlier.clean(job.inputs), *step.scores):
       found = _comparison.pair(job, step.earlier, old, now)
       known = self._pairs.get(old.title)
@@ -77,7 +79,9 @@ class Gate:
       self._remedies.append(
         f"About {needed - len(pair.before):,} further cases would settle it."
         if pair.name == CASES
-        else _settling.for_score(job, pair.earlier, len(pair.before), needed, cap)
+        else _settling.for_score(
+          job, pair.earlier, self._replaced, len(pair.before), needed, cap
+        )
       )
     return {
       "workdir": str(baseline.workdir.path),

@@ -19,7 +19,10 @@ def _in_the_data(job: Job, needed: int) -> str | None:
   is_fifth = dataset.lone is not None and job.split == "test"
   stored = len(dataset.held_out or ()) if is_fifth else len(scored.stored.pixels)
   if needed <= stored:
-    return f"A --test_size of {min(_TO_SPARE * needed, stored)} would settle it."
+    return (
+      f"A --test_size of {min(_TO_SPARE * needed, stored)}, in a new --workdir, would "
+      "settle it."
+    )
   further = math.ceil((needed - stored) / (data.HELD_OUT_SHARE if is_fifth else 1))
   where = ", of which a fifth is held out," if is_fifth else ""
   return f"About {further:,} further images{where} would settle it."
@@ -50,12 +53,21 @@ def _extended(job: Job, earlier: Scoring, images: int, needed: int) -> str:
   return shlex.join(["twinfuzz", command, *as_arguments(typed)])
 
 
-def for_score(job: Job, earlier: Scoring, images: int, needed: int, cap: int) -> str:
-  """`cap` is the user's --attack_size, or 0."""
+def for_score(
+  job: Job, earlier: Scoring, replaced: str, images: int, needed: int, cap: int
+) -> str:
+  """`cap` is the user's --attack_size, or 0. `replaced`: see `Scoring.replaced_by`."""
   if remedy := _in_the_data(job, needed):
-    return f"{remedy} Then score the baseline's model again too."
+    return f"{remedy} Then score the baseline's model again too, in a new --workdir."
   if 0 < cap < needed <= len(earlier.record.result.get("rows", ())):
     return "To settle it, leave out --attack_size."
   lifted = " without --attack_size" if 0 < cap < needed else ""
   command = _extended(job, earlier, images, needed)
+  if replaced:
+    # The command would score the new model, and make it its own baseline.
+    return (
+      f"To settle it, put the baseline's model back at {replaced} and run: "
+      f"{command}. Then repeat the gate{lifted}, with the new model under another "
+      "name."
+    )
   return f"To settle it, repeat the gate{lifted} after: {command}"

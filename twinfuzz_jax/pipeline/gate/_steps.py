@@ -53,15 +53,17 @@ def _by_name(typed: list[str] | None, inputs: Inputs) -> dict[str, str]:
 
 
 def _latest_scores(baseline: Baseline, inputs: Inputs) -> dict[Scoring, list[Score]]:
-  """Under each threat and limit, the latest. A scan may have had no time for some."""
+  """Under each threat, limit and attack, the latest. A scan may lack some threats."""
   latest: dict[object, tuple[Scoring, Score]] = {}
   for each in baseline.scorings:
     for score in each.under_threats(inputs):
-      latest[score.name, score.limit] = each, score
+      latest[score.name, score.limit, frozenset(score.right)] = each, score
   found: dict[Scoring, list[Score]] = {each: [] for each in baseline.scorings}
   for each, score in latest.values():
-    namesakes = sum(other.name == score.name for _, other in latest.values())
-    found[each].append(score._replace(has_namesake=namesakes > 1))
+    limits = [other.limit for _, other in latest.values() if other.name == score.name]
+    terms = f"={score.limit:g}" * (len(set(limits)) > 1)
+    terms += f", {each.about['suite']}" * (limits.count(score.limit) > 1)
+    found[each].append(score._replace(terms=terms))
   if (last := baseline.scorings[-1]).is_scan:
     known = {*BALLS, *(score.name for _, score in latest.values())}
     missed = [n for n in _by_name(last.flags["threats"], inputs) if n not in known]
@@ -177,6 +179,8 @@ def steps_against(baseline: Baseline, given: Given, inputs: Inputs) -> Steps:
     if is_last and has_floors:
       named = [*_by_name(given.get("threats"), inputs)]
       names = named or [s.name for s in every] + more
+      if not (named or {*names} & {*BALLS} or has_floors == ["min_threats"]):
+        names.append((earlier.flags | given)["norm"])  # As it is without a baseline.
     if names or (is_last and has_floors):
       flags = _flags(earlier, names, given, inputs)
     elif scores or (is_last and not found.steps):
@@ -186,7 +190,7 @@ def steps_against(baseline: Baseline, given: Given, inputs: Inputs) -> Steps:
     found.steps.append(_step(earlier, scores, flags, given, inputs))
   is_asked = "threats" in given or given.get("attacks", ["none"]) != ["none"]
   if is_asked and not (found.unmatched or any(step.scores for step in found.steps)):
-    named = ",".join(given.get("threats") or given["attacks"])
-    found.unmatched[named] = "the baseline has no such score"
+    asked = ",".join(given.get("threats") or given["attacks"])
+    found.unmatched[asked] = "the baseline has no such score"
   found.steps[-1] = _with_cases(found.steps[-1], baseline, found.unmatched)
   return found

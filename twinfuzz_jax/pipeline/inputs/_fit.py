@@ -1,8 +1,8 @@
-"""Checks a trained model against the data that it is to be scored on."""
+"""Checks a trained model, or stored cases, against the data."""
 
 import numpy as np
 
-from twinfuzz_jax import _errors, data, models
+from twinfuzz_jax import _errors, data, models, store
 
 
 def is_numbered(class_names: tuple[str, ...]) -> bool:
@@ -63,3 +63,15 @@ def fitted(
       "--workdir. Only if it really has the second order, give that as --class_names."
     )
   return model if is_numbered(names) else model.replace(class_names=names)
+
+
+def check_class_order(cases: store.StoredCases, dataset: data.Dataset) -> None:
+  """A file of cases holds no class names, but its origins show their order."""
+  for split in (dataset.train, dataset.test):
+    rows = cases.rows_in(split)
+    ours, theirs = split.require_labels()[rows], cases.split.require_labels()
+    if np.count_nonzero((ours != theirs)[rows >= 0]) > len(rows) / 2:
+      raise _errors.InputError(
+        f"Most labels of {cases.path} are not those of their origins here, so its "
+        "classes are in another order. Fuzz again with this model and --class_names."
+      )

@@ -17,7 +17,13 @@ from twinfuzz_jax import (
   store,
 )
 from twinfuzz_jax._runtime._progress import log
-from twinfuzz_jax.pipeline.inputs import _class_order, _fit, _preprocessing, held_out
+from twinfuzz_jax.pipeline.inputs import (
+  _class_order,
+  _fit,
+  _opening,
+  _preprocessing,
+  held_out,
+)
 from twinfuzz_jax.pipeline.inputs._fit import is_numbered
 from twinfuzz_jax.pipeline.settings import Settings
 
@@ -42,7 +48,7 @@ class Inputs:
   Args:
     settings: The flags.
     cases_only: The cases to rank stand in for data, which is never read.
-    first_release: Release 0.1 began the directory; see `_read_as_then`.
+    first_release: Release 0.1 began the directory; see `_opening.data_as_then`.
     outsider: The flags of a model that `evaluate` or `scan` brings from outside.
     rules: By name, the directories whose fifth of a lone split must be kept.
     scores_all: A lone split was named as --test_dataset.
@@ -67,22 +73,7 @@ class Inputs:
     self._splits: dict[str, data.Split] = {}
     # The twins are trained here, from fresh weights or from a pretrained body.
     self.trains_twins = s.model in models.ARCHITECTURES or s.fine_tune
-    if s.vulnerable and self.trains_twins:
-      raise _errors.InputError(
-        "With --vulnerable, --model must be the trained resistant twin. For a lone "
-        "trained model, give it as --model."
-      )
-    if s.black_box and (s.model not in models.ARCHITECTURES or s.vulnerable):
-      raise _errors.InputError("--black_box stands in place of --model. Give only one.")
-    if s.fine_tune and s.model in models.ARCHITECTURES:
-      raise _errors.InputError("--fine_tune needs a trained --model, such as hf:NAME.")
-    if s.norm == "l2" and s.eps is None:
-      raise _errors.InputError("--norm=l2 has no default budget. Give --eps.")
-    if s.norm == "linf" and (s.eps or 0) > 1:
-      raise _errors.InputError(
-        f"--eps={s.eps:g} is more than the whole pixel range, [0, 1]. For {s.eps:g} "
-        f"grey levels, write --eps={s.eps:g}/255."
-      )
+    _opening.check_flags(s, self.trains_twins)
 
   def _open_model(self, name: str, s: Settings) -> models.Classifier:
     """A trained model, with the preprocessing that `s` gives."""
@@ -90,25 +81,7 @@ class Inputs:
     hint = (*size, 3)[:3] if size else None
     if not data.holds_pictures(self._settings.dataset):
       hint = self._arrays.train.image_shape
-    load = functools.partial(
-      models.load,
-      name,
-      mean=s.mean,
-      std=s.std,
-      channel_order=s.channel_order,
-      resize=s.resize,
-      crop_fraction=s.crop_fraction,
-      definition=s.definition,
-    )
-    try:
-      return load(input_shape=hint)
-    except _errors.InputError as error:
-      if not (size and len(size) == 2 and hint and hint[2] == 3):
-        raise
-      raise _errors.InputError(
-        f"{error} The images were taken to be in colour; for a model of grey ones, "
-        f"give --image_size={size[0]}x{size[1]}x1."
-      ) from error
+    return _opening.model(name, s, hint, size)
 
   @property
   def _resize(self) -> data.Resize:
@@ -126,7 +99,8 @@ class Inputs:
     resize = model.resize if model else self._resize
     if model and data.holds_pictures(s.dataset):
       size = [*(size[:2] or model.input_shape[:2]), model.input_shape[2]]
-    load = self._read_as_then if self._first_release and not s.labels else data.load
+    as_then = functools.partial(_opening.data_as_then, self.warnings)
+    load: Any = as_then if self._first_release and not s.labels else data.load
     return load(
       s.dataset,
       None if self.scores_all else s.test_dataset,
@@ -143,22 +117,6 @@ class Inputs:
       # Release 0.1 keyed its stages by the hash of all the pixels.
       on_demand=not self._first_release,
     )
-
-  def _read_as_then(self, *names: Any, **settings: Any) -> data.Dataset:
-    """The data as release 0.1 read it, which the finished stages were made from."""
-    then = data.load_as_first_release(*names, **settings)
-    try:
-      today = data.load(*names, **settings)
-      pairs = ((then.train, today.train), (then.test, today.test))
-      if all(old.fingerprint() == new.fingerprint() for old, new in pairs):
-        return then
-    except _errors.InputError:
-      pass
-    self.warnings.append(
-      f"This directory keeps reading {self._settings.dataset} as release 0.1 did, "
-      "which missed some of its labels or splits. A new --workdir reads it correctly."
-    )
-    return then
 
   @functools.cached_property
   def _arrays(self) -> data.Dataset:
@@ -395,16 +353,5 @@ class Inputs:
   def labelled_cases(self, path: str) -> store.StoredCases:
     cases = self.read_cases(path, "labels")
     if cases.origin_hashes is not None and self.labelled:
-      self._check_class_order(cases)
+      _fit.check_class_order(cases, self.dataset)
     return cases
-
-  def _check_class_order(self, cases: store.StoredCases) -> None:
-    """A file of cases holds no class names, but its origins show their order."""
-    for split in (self.dataset.train, self.dataset.test):
-      rows = cases.rows_in(split)
-      ours, theirs = split.require_labels()[rows], cases.split.require_labels()
-      if np.count_nonzero((ours != theirs)[rows >= 0]) > len(rows) / 2:
-        raise _errors.InputError(
-          f"Most labels of {cases.path} are not those of their origins here, so its "
-          "classes are in another order. Fuzz again with this model and --class_names."
-        )

@@ -4,6 +4,8 @@ A saved model lists a hash of each set that it learnt from, and how much of it. 
 tells which fifth of a lone split it never saw, and identifies no single image.
 """
 
+import collections
+import hashlib
 from collections.abc import Mapping
 
 from twinfuzz_jax import _errors, data, store
@@ -11,16 +13,32 @@ from twinfuzz_jax import _errors, data, store
 # These follow a set's hash. The model saw all of it; all but the fifth that the images'
 # content chooses; or all but the fifth with the hash that comes next.
 _ENTIRE, _BY_CONTENT, _WITHOUT = ":entire", ":by-content", ":without:"
+# This one is followed by hashes of groups of its images, by which a set that was seen
+# entirely is still known after a few images are added or removed.
+_GROUPED, _GROUPS, _SMALLEST_GROUP = ":groups:", 32, 3
 _SCORE_ALL = "To score images that it never saw, name them as --test_dataset."
 
 Marks = Mapping[str, list[str]]  # By what to call each model: `models.trained_on`.
 
 
+def _groups(split: data.Split) -> set[str]:
+  """The images' content divides them. No hash is of so few that it would name one."""
+  pixels, groups = split.decoded.pixels, collections.defaultdict(set)
+  for row in split.indices:
+    digest = hashlib.sha256(pixels[row].tobytes()).digest()
+    groups[digest[0] % _GROUPS].add(digest)
+  large = (sorted(group) for group in groups.values() if len(group) >= _SMALLEST_GROUP)
+  return {hashlib.sha256(b"".join(group)).hexdigest()[:10] for group in large}
+
+
 def marks_of(dataset: data.Dataset) -> list[str]:
   """For a model that has been trained on this data."""
-  part = _WITHOUT + dataset.fifth if dataset.lots is None else _BY_CONTENT
   source = dataset.train.source
-  return [source, source + (_ENTIRE if dataset.lone is None else part)]
+  if dataset.lone is None:
+    groups = ",".join(sorted(_groups(dataset.train)))
+    return [source, source + _ENTIRE, source + _GROUPED + groups]
+  part = _WITHOUT + dataset.fifth if dataset.lots is None else _BY_CONTENT
+  return [source, source + part]
 
 
 def _less(fifth: data.Split) -> str:
@@ -73,10 +91,15 @@ def check_rebuilt(models: Marks, dataset: data.Dataset) -> None:
       )
 
 
-def trained_on_all(marks: list[str], test: data.Split) -> bool:
-  """Whether these test images all served for training."""
-  sources = [mark.removesuffix(_ENTIRE) for mark in marks if mark.endswith(_ENTIRE)]
-  return test.as_named_in(sources).source in sources
+def would_score_seen(marks: list[str], dataset: data.Dataset) -> bool:
+  """Whether its test images served for training, and no fifth of them was kept out."""
+  scored = dataset.whole or dataset.test
+  entire = [mark.removesuffix(_ENTIRE) for mark in marks if mark.endswith(_ENTIRE)]
+  sources = marks if dataset.lone is None else entire
+  if scored.as_named_in(sources).source in sources:
+    return True
+  seen = {group for mark in marks for group in mark.partition(_GROUPED)[2].split(",")}
+  return bool(seen - {""} and seen & _groups(scored))
 
 
 def saw_all_but_a_fifth(marks: list[str]) -> bool:

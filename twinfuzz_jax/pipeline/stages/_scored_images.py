@@ -10,16 +10,19 @@ from twinfuzz_jax.pipeline.inputs import held_out
 _SCORE_ALL = "To score all of a set, name it as --test_dataset."
 
 
-def _check_unseen(job: Job, marks: list[str]) -> None:
-  test, is_asked = job.inputs.dataset.test, job.settings.test_dataset is not None
-  if is_asked and test.as_named_in(marks).source in marks:
-    job.inputs.warnings.append(
-      "The model was trained on images of this test split, so its scores flatter it."
-    )
-  elif not is_asked and held_out.trained_on_all(marks, test):
+def _check_unseen(job: Job, marks: list[str], is_trained_here: bool) -> None:
+  inputs, test = job.inputs, job.inputs.dataset.test
+  is_seen = held_out.would_score_seen(marks, inputs.dataset)
+  if job.settings.test_dataset is None and is_seen:
     raise _errors.InputError(
-      "The model was trained on these very images, so their scores would flatter it. "
-      f"Give images that it never saw. {_SCORE_ALL}"
+      "The model was trained on these very images, or on most of them, so their scores "
+      f"would flatter it. Give images that it never saw. {_SCORE_ALL}"
+    )
+  if inputs.scores_all and inputs.dataset.lone is not None:
+    is_seen |= is_trained_here or test.as_named_in(marks).source in marks
+  if is_seen:
+    inputs.warnings.append(
+      "The model was trained on images of this test split, so its scores flatter it."
     )
 
 
@@ -46,18 +49,18 @@ def split_name(job: Job, whole_if_unseen: bool = True) -> str:
   """A lone split is scored whole only by models that were not trained on one."""
   inputs = job.inputs
   marks = [mark for each in inputs.marks.values() for mark in each]
-  _check_unseen(job, marks)
+  trained = any(job.has(name) and not job.given(name) for name in MODELS)
+  _check_unseen(job, marks, trained)
   if inputs.dataset.lone is None:
     return "test"
-  trained = any(job.has(name) and not job.given(name) for name in MODELS)
+  if whole_if_unseen and inputs.scores_all:
+    return "whole"
   if whole_if_unseen and not trained and job.command != "run":
-    if inputs.scores_all:
-      return "whole"
     if not held_out.saw_all_but_a_fifth(marks):
       if marks:
         inputs.warnings.append(
-          "The model was trained here on other data, so all of this set is scored. If "
-          "it has images of that data, the scores flatter it."
+          "This is no set that the model was trained on here, so all of it is scored. "
+          "If it shares images with one, the scores flatter the model."
         )
       return "whole"
     log.info(
