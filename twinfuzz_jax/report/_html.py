@@ -35,7 +35,7 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 
 def prose(text: str) -> list[Any]:
   """Sets `quoted` words and --flags as code."""
-  parts = re.split(r"(`[^`]+`|--\w+(?:='[^']*'|=\w+(?:[./]\w+)*)?)", text)
+  parts = re.split(r"(`[^`]+`|--\w+(?:='[^']*'|=\w+(?:[./,]\w+)*)?)", text)
   return [tag("code", p.strip("`")) if i % 2 else p for i, p in enumerate(parts)]
 
 
