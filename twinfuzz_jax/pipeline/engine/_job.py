@@ -10,7 +10,7 @@ import numpy as np
 
 from twinfuzz_jax import _plugins, fuzzing, kernels, models, store
 from twinfuzz_jax.pipeline.engine import _fingerprints, _keys
-from twinfuzz_jax.pipeline.inputs import Inputs, Methods, held_out
+from twinfuzz_jax.pipeline.inputs import Inputs, Methods
 from twinfuzz_jax.pipeline.settings import FLAGS, Settings, where
 
 # A model's stage has the model's name. GIVEN is the user's model, where it lies.
@@ -165,6 +165,6 @@ class Job:
     s = self._all_settings
     ancestor = s.vulnerable if name == VULNERABLE and s.vulnerable else s.model
     sources = models.trained_on(ancestor)
-    sources += held_out.marks_of(self.inputs.dataset) if trained else []
+    sources += self.inputs.training_marks if trained else []
     models.save(model, self.path(f"models/{name}"), trained_on=sources)
     self._models[name] = model

@@ -138,6 +138,11 @@ class Inputs:
     return {n: held_out.completed(models.trained_on(n), lone) for n in names if n}
 
   @functools.cached_property
+  def training_marks(self) -> list[str]:
+    """For each model that is trained on this data. They may hash all its images."""
+    return held_out.marks_of(self.dataset)
+
+  @functools.cached_property
   def split_rule(self) -> store.SplitRule:
     if self._loaded.lone is None or self.scores_all:
       return self._own_rule
