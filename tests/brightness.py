@@ -1,5 +1,7 @@
 """Pictures whose brightness is their class, and a model that reads it perfectly."""
 
+import importlib.util
+import os
 import pathlib
 import sys
 
@@ -25,8 +27,9 @@ def folders(names, each=6):
 def module(name, source):
   """Writes a module into the current folder, to be imported afresh."""
   pathlib.Path(f"{name}.py").write_text(source)
-  for compiled in pathlib.Path().glob(f"__pycache__/{name}.*"):
-    compiled.unlink()
+  # Python keeps the bytecode of a file that is rewritten within a second, at one size.
+  compiled = importlib.util.cache_from_source(os.path.abspath(f"{name}.py"))
+  pathlib.Path(compiled).unlink(missing_ok=True)
   sys.modules.pop(name, None)
 
 
